@@ -1,0 +1,72 @@
+"""The ``spatialvar`` command.
+
+Each subcommand is a module with ``add_arguments(parser)`` and ``run(args) -> int``. Only the
+chosen one is imported, so that ``doctor`` works without the extras.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from .errors import ExperimentError
+
+_GROUPS = {"reproduce": "run one of the paper's experiments"}
+
+# words on the command line: (module, summary)
+_COMMANDS = {
+    ("demo",): (".demo", "fit a small example and draw its covariances"),
+    ("doctor",): ("..doctor", "say what was built and which backends work"),
+    ("reproduce", "univariate"): (".univariate", "three noisy sinusoids (Figures 1 and 3)"),
+    ("reproduce", "multivariate"): (".multivariate", "4 to 20 correlated targets (Figure 4)"),
+    ("reproduce", "uci"): (".uci", "twelve UCI regression sets (Table 2)"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        args = _parser(words).parse_args(words)
+        return int(vars(args).pop("run")(args))
+    except ExperimentError as error:
+        print(f"spatialvar: {error}", file=sys.stderr)
+        return 1
+    except ModuleNotFoundError as error:
+        package = (error.name or "spatialvar_cuda").partition(".")[0]
+        if package == "spatialvar_cuda":
+            raise
+        print(
+            f"spatialvar: this command needs {package}, which is part of an extra. "
+            "Run: pip install 'spatialvar_cuda[experiments]'",
+            file=sys.stderr,
+        )
+        return 1
+    except KeyboardInterrupt:
+        print("spatialvar: interrupted.", file=sys.stderr)
+        return 130
+
+
+def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="spatialvar", description="Full per-sample covariances for regression models."
+    )
+    top = parser.add_subparsers(required=True, title="commands")
+    groups = {
+        name: top.add_parser(name, help=summary).add_subparsers(required=True, title="commands")
+        for name, summary in _GROUPS.items()
+    }
+    for path, (module_name, summary) in _COMMANDS.items():
+        parent = groups[path[0]] if len(path) > 1 else top
+        command = parent.add_parser(path[-1], help=summary, description=summary)
+        if tuple(words[: len(path)]) == path:
+            module = importlib.import_module(module_name, __package__)
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())
