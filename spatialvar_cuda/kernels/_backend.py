@@ -1,0 +1,105 @@
+"""The one function that picks a backend."""
+
+import functools
+import importlib.util
+import os
+import warnings
+from typing import Literal, NamedTuple, get_args
+
+import torch
+
+from . import _native
+
+Backend = Literal["auto", "native", "triton", "torch"]
+BACKENDS = get_args(Backend)
+TRITON_OPS = frozenset({"gram", "assembly", "contraction", "jet_activation"})
+
+
+class Choice(NamedTuple):
+    """The backend that will run, and why."""
+
+    name: Backend
+    reason: str
+
+
+def check_backend(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}.")
+
+
+def choose_backend(
+    op: str,
+    backend: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    beyond_native: str | None = None,
+    large: bool = False,
+) -> Choice:
+    """Say which backend runs ``op``. One that is requested by name runs, or this raises.
+
+    Args:
+        op: the kernel family, such as ``"gram"``, ``"contraction"`` or ``"jet_activation"``.
+        beyond_native: why this call is past the native kernel's limits, if it is.
+        large: the call fills Triton's tiles, so on a GPU ``"auto"`` tries Triton first.
+    """
+    check_backend(backend)
+    interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    return _choose(op, backend, device.type, dtype, beyond_native, large, interpreted)
+
+
+@functools.lru_cache(maxsize=1024)
+def _choose(
+    op: str,
+    backend: Backend,
+    device_type: str,
+    dtype: torch.dtype,
+    beyond_native: str | None,
+    large: bool,
+    interpreted: bool,
+) -> Choice:
+    def obstacle(name: Backend) -> str | None:
+        if name == "torch":
+            return None
+        if dtype not in _native.SUFFIX:
+            return f"the kernels take float32 or float64, got {dtype}"
+        if name == "triton":
+            return _why_no_triton(op, device_type, interpreted)
+        return beyond_native or _native.why_unavailable(device_type)
+
+    if backend != "auto":
+        if reason := obstacle(backend):
+            raise RuntimeError(f'backend="{backend}" cannot run {op}: {reason}. Use "auto".')
+        return Choice(backend, "requested")
+
+    order: list[Backend] = ["native"]
+    if device_type == "cuda" and op in TRITON_OPS:
+        order.insert(0 if large or op == "contraction" else 1, "triton")
+    passed_over = []
+    for name in order:
+        if (reason := obstacle(name)) is None:
+            return Choice(name, "; ".join(passed_over) or f"first choice on {device_type}")
+        passed_over.append(reason)
+    if device_type in ("cpu", "cuda") and (missing := _native.why_unavailable(device_type)):
+        _warn_once(missing)
+    return Choice("torch", "; ".join(dict.fromkeys(passed_over)))
+
+
+def _why_no_triton(op: str, device_type: str, interpreted: bool) -> str | None:
+    if op not in TRITON_OPS:
+        return "it has no Triton kernel"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if device_type == "cuda" or (device_type == "cpu" and interpreted):
+        return None
+    return "Triton needs CUDA tensors, or CPU tensors with TRITON_INTERPRET=1 set at start-up"
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"spatialvar_cuda is using its slower PyTorch kernels because {reason}. Results are the "
+        "same. `spatialvar doctor` says what was built.",
+        RuntimeWarning,
+        stacklevel=2,
+    )

@@ -1,0 +1,55 @@
+"""Registers kernels with ``torch.library``, and keeps the dispatcher off the eager path."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_LIBRARY = torch.library.Library("spatialvar", "FRAGMENT")
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+
+
+def tracing(*args: object) -> bool:
+    """Whether something is recording or faking this call, so that no pointer may be taken."""
+    if torch.compiler.is_compiling():
+        return True
+    if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+        return True
+    for arg in args:  # noqa: SIM110 (a generator costs more than the checks)
+        if type(arg) not in _PLAIN and isinstance(arg, Tensor):
+            return True
+    return False
+
+
+def transforming() -> bool:
+    """Whether ``torch.func`` or forward-mode autodiff is active. Only the twins serve those."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    """Whether autograd must record a call on these tensors."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Register ``run`` as ``torch.ops.spatialvar.<name>`` and return a function that calls it.
+
+    That function takes positional arguments, and goes through the dispatcher only while
+    something is tracing. ``run`` returns fresh contiguous tensors and picks its backend itself,
+    so that a traced graph does not depend on the machine that traced it.
+    """
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"spatialvar::{name}", fake, lib=_LIBRARY)
+    op = getattr(torch.ops.spatialvar, name).default
+
+    def call(*args: Any) -> Any:
+        return op(*args) if tracing(*args) else run(*args)
+
+    return call

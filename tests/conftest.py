@@ -1,0 +1,31 @@
+"""Fixtures for every test."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+# With no GPU, Triton kernels run in the interpreter. Triton reads this when it is imported.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def device(request):
+    """Each device present."""
+    return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """The folder of real data sets."""
+    folder = os.environ.get("SPATIALVAR_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("needs real data: set SPATIALVAR_DATA to its folder")
+    return Path(folder)
