@@ -1,0 +1,319 @@
+"""The drop-in layer."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._arguments import apply_mask, as_real, as_target, reads_values
+from ._expansion import Expansion, concatenate, take_rows
+from ._gaussian import Gaussian
+from ._heads import SpatialVarianceHead
+from ._statistics import centre_and_spread
+from .kernels._gaussian_faults import refuse_values
+from .taylor import Options, capture_point, evaluating, taylor_terms
+
+Model = Callable[..., Any]
+
+
+class SpatialVariance(nn.Module):
+    """Gives a regression model a covariance per sample, ``Σ = k1·JJᵀ + k2·Tr(H_i H_j) + k3``.
+
+    The mean is the model's output in whatever mode the model is in. ``J`` and ``H`` are those of
+    the model in eval mode, and carry no gradient unless ``differentiable=True``.
+
+    Args:
+        model: A module or function from ``(B, ...)`` to ``(B, ...)`` or to ``(mean, *extras)``.
+        in_features: ``m``, the size of one sample of ``x``, or of the output of submodule ``at``.
+        out_features: ``n``, the size of one sample of the mean.
+        head: Maps ``(point, *extras)`` to ``(k1, k2, factor)``, with ``k3 = factor·factorᵀ``.
+            The default is a ``SpatialVarianceHead``.
+        proxy: A smaller model with the same inputs and outputs, from which the derivatives are
+            taken. ``at`` then names one of its submodules.
+        input_covariance: The known covariance ``C`` of noise on the point, ``(m, m)``, or ``(m,)``
+            for a diagonal. The terms become ``JCJᵀ`` and ``Tr(H_i C H_j C)``, and the mean moves
+            by ``Tr(H_i C) / 2``.
+        validate_args: As for ``Gaussian``.
+        options: Those of ``curvature``: ``at``, ``order``, ``differentiable``, ``strategy``,
+            ``backend``, ``memory_limit`` and ``probes``.
+    """
+
+    _version = 1
+    input_covariance: Tensor | None
+    input_variance: Tensor | None
+
+    def __init__(
+        self,
+        model: Model,
+        in_features: int,
+        out_features: int,
+        *,
+        head: nn.Module | None = None,
+        proxy: Model | None = None,
+        input_covariance: Tensor | None = None,
+        validate_args: bool | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if not callable(model):
+            raise TypeError(f"model must be a module or a function, got {type(model).__name__}.")
+        for name, size in (("in_features", in_features), ("out_features", out_features)):
+            if not isinstance(size, int) or size < 1:
+                raise ValueError(f"{name} must be a positive integer, got {size!r}.")
+            if getattr(head, name, size) != size:
+                raise ValueError(f"{name} is {size}, but the head's is {getattr(head, name)}.")
+        self.in_features, self.out_features = in_features, out_features
+        self.options = Options(**options)
+        self.validate_args = validate_args
+        self.model, self.proxy = model, proxy
+        like = next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        if head is None:
+            head = SpatialVarianceHead(in_features, out_features).to(like.device, dtype)
+        self.head = head
+        self._order = min(self.options.order, getattr(head, "order", 2))
+        if self._order == 1:
+            self.options = dataclasses.replace(self.options, order=1)
+
+        # JJᵀ adds up derivatives along different inputs, so it depends on their units. Taking
+        # them per standard deviation, which `initialize` measures, removes that.
+        variance = None
+        if input_covariance is not None:
+            self._check_input_covariance(input_covariance, None)
+            input_covariance = input_covariance.detach().to(like.device, copy=True)
+        elif self._order and hasattr(head, "initialize"):
+            variance = torch.ones(in_features, device=like.device, dtype=dtype)
+        self.register_buffer("input_covariance", input_covariance)
+        self.register_buffer("input_variance", variance)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}"
+
+    def forward(
+        self, x: Tensor | Expansion, *context: Any, input_covariance: Tensor | None = None
+    ) -> Gaussian:
+        """The predicted distribution, with a mean of shape ``(B, n)``.
+
+        Args:
+            x: ``(B, ...)``, or rows of what ``precompute`` gave, in which case only the head runs.
+            context: Further inputs of the model. They are not differentiated.
+            input_covariance: Replaces the layer's for this call. It may be ``(B, m, m)`` too.
+        """
+        if not isinstance(x, Expansion):
+            x = self._expand(x, context, input_covariance)
+        elif context or input_covariance is not None:
+            raise ValueError("With an Expansion, pass context and input_covariance to precompute.")
+        coefficients = self.head(x.point, *x.extras)
+        if not isinstance(coefficients, tuple | list) or len(coefficients) != 3:
+            raise TypeError(
+                f"head must return (k1, k2, factor), got {type(coefficients).__name__}."
+            )
+        k1, k2, factor = coefficients
+        if k1 is not None and x.jacobian_gram is None:
+            raise ValueError(
+                "The head returned k1, but the terms were computed for a head of order 0."
+            )
+        if self._order < 2:
+            k2 = None
+        dist = Gaussian.from_terms(
+            x.mean,
+            k1,
+            None if k1 is None else x.jacobian_gram,
+            k2,
+            None if k2 is None else x.hessian_gram,
+            factor,
+            extras=x.extras,
+            # The Gaussian has no Triton kernel, so that choice concerns the terms alone.
+            backend="auto" if self.options.backend == "triton" else self.options.backend,
+            validate_args=self.validate_args,
+        )
+        if x.output_shape is not None:
+            dist._output_shape = x.output_shape
+        return dist
+
+    @torch.no_grad()
+    def precompute(
+        self,
+        x: Tensor,
+        *context: Any,
+        input_covariance: Tensor | None = None,
+        batch_size: int = 1024,
+    ) -> Expansion:
+        """Run the model in eval mode once, so that ``layer(expansion[rows])`` need not.
+
+        The result holds for as long as the model does not change. Call ``initialize`` first: it
+        sets the units in which the derivatives are taken. Context tensors with as many rows as
+        ``x`` are split along with it.
+        """
+        chunks = []
+        with evaluating(self):
+            for rows in _batches(x, batch_size):
+                noise = input_covariance
+                if noise is not None and noise.ndim == 3:
+                    noise = take_rows(noise, rows, len(x))
+                chunks.append(self._expand(x[rows], _take(context, rows, len(x)), noise))
+        return concatenate(chunks)
+
+    @torch.no_grad()
+    def initialize(
+        self,
+        x: Tensor | Expansion,
+        y: Tensor,
+        *context: Any,
+        mask: Tensor | None = None,
+        max_rows: int = 8192,
+        batch_size: int = 1024,
+    ) -> "SpatialVariance":
+        """Restart the head from the model's residual covariance on ``(x, y)``, in their units.
+
+        From here on, derivatives are taken per standard deviation of each input, unless the layer
+        has an ``input_covariance`` or ``x`` is an ``Expansion``. The model is left as it is.
+
+        Args:
+            x: ``(B, ...)``, or what ``precompute`` gave.
+            y: ``(B, n)``, or shaped like the model's output. NaN is unobserved.
+            mask: As for ``Gaussian.log_prob``.
+            max_rows: A larger table is represented by a fixed random choice of this many rows.
+        """
+        start = getattr(self.head, "initialize", None)
+        if start is None:
+            raise TypeError(f"The head, a {type(self.head).__name__}, has no initialize method.")
+        y = self._check_targets(y, len(x), mask)
+        if len(y) > max_rows:
+            order = torch.randperm(len(y), generator=torch.Generator().manual_seed(0), device="cpu")
+            rows = order[:max_rows]
+            x, y, context = x[rows], y[rows], _take(context, rows, len(y))
+        unseen = y.isnan().all(0).nonzero().flatten().tolist()
+        if unseen:
+            raise ValueError(f"y must have a value for every target, but {unseen} have none.")
+        if not isinstance(x, Expansion):
+            if self.input_variance is not None:
+                self._measure_inputs(x, context, batch_size)
+            x = self.precompute(x, *context, batch_size=batch_size)
+        refuse_values("The model's output", x.mean, ~x.mean.isfinite(), "finite")
+        start(x, as_target("y", y, x.mean))
+        return self
+
+    def _measure_inputs(self, x: Tensor, context: tuple[Any, ...], batch_size: int) -> None:
+        with evaluating(self):
+            points = [
+                self._run(x[rows], _take(context, rows, len(x))).point
+                for rows in _batches(x, batch_size)
+            ]
+        spread = centre_and_spread(torch.cat(points))[1]
+        if self.input_variance is not None:
+            self.input_variance.copy_(spread.square() if spread.any() else torch.ones_like(spread))
+
+    def _run(self, x: Tensor, context: tuple[Any, ...]) -> Expansion:
+        """One call of the model: the mean, the extras and the point of expansion."""
+        _check_batch(x)
+        at = self.options.at
+        if at is None:
+            self._check_size("x", x, len(x), "in_features")
+        # The model gets a copy, since it may work in place on its input.
+        if at is None:
+            output, point = self.model(x.clone(), *context), x
+        elif self.proxy is None:
+            with capture_point(self.model, at) as seen:
+                output = self.model(x.clone(), *context)
+            point = seen.point
+        else:
+            output = self.model(x.clone(), *context)
+            with evaluating(self.proxy), capture_point(self.proxy, at) as seen:
+                self.proxy(x.clone(), *context)
+            point = seen.point
+        mean, *extras = output if isinstance(output, tuple | list) else (output,)
+        if not isinstance(mean, Tensor):
+            raise TypeError(
+                f"model must return a tensor or (mean, *extras), got {type(mean).__name__}."
+            )
+        self._check_size("The model's output", mean, len(x), "out_features")
+        if at is not None:
+            self._check_size(f"The output of {at!r}", point, len(x), "in_features")
+        if reads_values(x, self.validate_args) and not math.isfinite(point.detach().sum()):
+            name = "x" if at is None else f"The output of {at!r}"
+            refuse_values(name, point, ~point.isfinite(), "finite")
+        return Expansion(
+            as_real("The model's output", _flatten(mean, self.out_features)),
+            _flatten(point, self.in_features),
+            extras=tuple(extras),
+            output_shape=tuple(mean.shape[1:]),
+        )
+
+    def _expand(self, x: Tensor, context: tuple[Any, ...], noise: Tensor | None) -> Expansion:
+        run = self._run(x, context)
+        if self._order == 0:
+            return run
+        if noise is None:
+            noise = self.input_covariance
+        else:
+            self._check_input_covariance(noise, len(x))
+        source = self.model if self.proxy is None else self.proxy
+        metric = self.input_variance if noise is None else noise
+        shifts = self._order == 2 and noise is not None
+        jacobian_gram, hessian_gram, trace = taylor_terms(
+            source, x, context, self.options, metric, trace=shifts
+        )
+        if jacobian_gram.shape[1] != self.out_features:
+            raise ValueError(
+                f"proxy must have the model's {self.out_features} outputs, "
+                f"got {jacobian_gram.shape[1]}."
+            )
+        mean = run.mean
+        if shifts and trace is not None:
+            mean = (mean + trace / 2).to(mean.dtype)
+        second = hessian_gram if self._order == 2 else None
+        return Expansion(mean, run.point, jacobian_gram, second, run.extras, run.output_shape)
+
+    def _check_size(self, what: str, value: Tensor, rows: int, name: str) -> None:
+        size = getattr(self, name)
+        if value.ndim == 0 or value.shape[0] != rows or math.prod(value.shape[1:]) != size:
+            raise ValueError(
+                f"{what} must have shape (B, ...) with {name} = {size} numbers per sample, "
+                f"got {tuple(value.shape)} for B = {rows}."
+            )
+
+    def _check_input_covariance(self, value: Tensor, rows: int | None) -> None:
+        m = self.in_features
+        shapes = [(m,), (m, m), *([] if rows is None else [(rows, m, m)])]
+        if as_real("input_covariance", value).shape not in shapes:
+            raise ValueError(
+                f"input_covariance must have shape {' or '.join(map(str, shapes))}, "
+                f"got {tuple(value.shape)}."
+            )
+
+    def _check_targets(self, y: Tensor, rows: int, mask: Tensor | None) -> Tensor:
+        y = as_real("y", y)
+        self._check_size("y", y, rows, "out_features")
+        if rows == 0:
+            raise ValueError("initialize needs at least one row, got none.")
+        y = apply_mask(_flatten(y, self.out_features), mask)
+        refuse_values("y", y, y.isinf(), "finite, or NaN where unobserved")
+        return y
+
+
+def _check_batch(x: Tensor) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(
+            f"x must be a torch.Tensor, got {type(x).__name__}. Convert it with torch.as_tensor."
+        )
+    if x.ndim == 0:
+        raise ValueError("x must have shape (B, ...), got a scalar.")
+
+
+def _flatten(value: Tensor, size: int) -> Tensor:
+    return value if value.ndim == 2 else value.reshape(value.shape[0], size)
+
+
+def _batches(x: Tensor, batch_size: int) -> list[slice]:
+    _check_batch(x)
+    if not isinstance(batch_size, int) or batch_size < 1:
+        raise ValueError(f"batch_size must be a positive integer, got {batch_size!r}.")
+    return [slice(start, start + batch_size) for start in range(0, max(len(x), 1), batch_size)]
+
+
+def _take(context: tuple[Any, ...], rows: slice | Tensor, count: int) -> tuple[Any, ...]:
+    return tuple(take_rows(value, rows, count) for value in context)

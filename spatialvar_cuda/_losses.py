@@ -1,0 +1,113 @@
+"""Losses on tensors.
+
+All take ``mean`` and ``target`` of shape ``(B, n)``. A target that is NaN, or False in ``mask``
+(one flag per target, or ``(B, K)`` for ``K`` equal groups), is unobserved and is marginalised.
+``reduction="none"`` gives ``(B,)``. A row with nothing observed has loss 0 and does not count in
+``"mean"``.
+"""
+
+import torch
+from torch import Tensor
+
+from ._arguments import Reduction, apply_mask, as_real, as_target, reads_values, reduce_rows
+from ._gaussian import Gaussian, as_gaussian
+from .kernels._gaussian_faults import refuse_values
+from .kernels._gaussian_twin import LOG_2PI, poison
+
+
+def gaussian_nll(
+    mean: Tensor,
+    covariance: Tensor | Gaussian,
+    target: Tensor,
+    *,
+    mask: Tensor | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """The negative log density ``(rᵀΣ⁻¹r + log det Σ + n·log 2π) / 2``, with ``r = target - mean``.
+
+    Args:
+        covariance: ``(B, n, n)`` or ``(n, n)``, or a ``Gaussian`` whose Σ is used unrounded.
+    """
+    dist = as_gaussian(mean, covariance)
+    target = dist._target("target", target, mask)
+    return reduce_rows(-dist.log_prob(target), target, reduction)
+
+
+def faithful_loss(
+    mean: Tensor,
+    covariance: Tensor | Gaussian,
+    target: Tensor,
+    *,
+    mask: Tensor | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """``‖r‖² / 2`` for the mean, plus the NLL of the detached residual for Σ (Stirn et al., 2023).
+
+    Args:
+        covariance: As for ``gaussian_nll``.
+    """
+    dist = as_gaussian(mean, covariance)
+    target = dist._target("target", target, mask)
+    nll = -as_gaussian(dist.mean.detach(), dist).log_prob(target)
+    residual = torch.where(target.isnan(), 0.0, target - dist.mean)
+    return reduce_rows(nll + residual.square().sum(-1) / 2, target, reduction)
+
+
+def diagonal_nll(
+    mean: Tensor,
+    variance: Tensor,
+    target: Tensor,
+    *,
+    mask: Tensor | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """``gaussian_nll`` for a diagonal Σ.
+
+    Args:
+        variance: ``(B, n)``, positive.
+    """
+    return beta_nll(mean, variance, target, beta=0.0, mask=mask, reduction=reduction)
+
+
+def beta_nll(
+    mean: Tensor,
+    variance: Tensor,
+    target: Tensor,
+    *,
+    beta: float = 0.5,
+    mask: Tensor | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Each target's NLL weighted by its detached ``variance ** beta`` (Seitzer et al., 2022).
+
+    Args:
+        variance: ``(B, n)``, positive.
+        beta: 0 gives ``diagonal_nll``; 1 gives the mean the gradients of the squared error.
+    """
+    if not 0 <= beta < float("inf"):
+        raise ValueError(f"beta must be a finite number, 0 or more, got {beta!r}.")
+    mean = as_real("mean", mean)
+    variance = as_real("variance", variance, mean.device)
+    target = as_target("target", target, mean)
+    for name, value in (("variance", variance), ("target", target)):
+        if value.shape != mean.shape:
+            raise ValueError(
+                f"{name} must have the mean's shape, {tuple(mean.shape)}, got {tuple(value.shape)}."
+            )
+    target = apply_mask(target, mask)
+    hidden = target.isnan()
+    residual = (target - mean).masked_fill(hidden, 0.0)
+    variance = variance.masked_fill(hidden, 1.0)
+    terms = (residual.square() / variance + variance.log() + LOG_2PI).masked_fill(hidden, 0.0)
+    if beta:
+        terms = terms * variance.detach() ** beta
+    loss = (terms.sum(-1) / 2).to(mean.dtype)
+    finite = loss.isfinite()
+    if not reads_values(mean, None):
+        loss = loss * poison(finite)
+    elif not finite.all():
+        refuse_values("mean", mean, ~mean.isfinite(), "finite")
+        refuse_values("target", target, target.isinf(), "finite, or NaN where unobserved")
+        positive = variance.isfinite() & (variance > 0)
+        refuse_values("variance", variance, ~positive, "positive and finite")
+    return reduce_rows(loss, target, reduction)

@@ -1,0 +1,53 @@
+"""Say why a sample of a Gaussian op came out as NaN. Runs only once something has failed."""
+
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from . import _gaussian_twin as twin
+
+
+def is_traced() -> bool:
+    """Whether tensors may have no values to read: under a compiler or a ``torch.func`` transform."""
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
+def first_row(flags: Tensor) -> int:
+    """Index of the first sample with any flag set."""
+    return int(flags.nonzero()[0, 0])
+
+
+def refuse_values(name: str, tensor: Tensor, bad: Tensor, expected: str) -> None:
+    """Raise if any of ``bad``, which has ``tensor``'s shape, is set."""
+    if bad.any():
+        raise ValueError(
+            f"{name} must be {expected}, got {tensor[bad][0].item()} in row {first_row(bad)}."
+        )
+
+
+def raise_fault(
+    mean: Tensor, target: Tensor | None, parts: twin.Parts, row: int, name: str = "target"
+) -> NoReturn:
+    """Raise the ``ValueError`` that names what is wrong with sample ``row``."""
+    refuse_values("mean", mean, ~mean.isfinite(), "finite")
+    if target is not None:
+        refuse_values(name, target, target.isinf(), "finite, or NaN where unobserved")
+    for field, part in zip(parts._fields, parts, strict=True):
+        if part is not None:
+            refuse_values(field, part, ~part.isfinite(), "finite")
+    sample = twin.Parts(*(None if p is None else p.detach()[row : row + 1].cpu() for p in parts))
+    covariance = twin.assemble(sample)[0]
+    variance = covariance.diagonal()
+    gap = (covariance - covariance.mT).abs()
+    if (gap.square() > twin.ASYMMETRY**2 * (variance[:, None] * variance).abs()).any():
+        raise ValueError(
+            f"covariance must be symmetric, but row {row} differs from its transpose by "
+            f"{gap.max():.3g}. If it is a factor L, pass L @ L.mT."
+        )
+    eigenvalues = torch.linalg.eigvalsh(covariance)
+    raise ValueError(
+        f"covariance must be positive definite, but row {row} has eigenvalues from "
+        f"{eigenvalues[0]:.3g} to {eigenvalues[-1]:.3g}. Build it in float64, or add a floor to "
+        "its diagonal."
+    )
