@@ -15,7 +15,7 @@ class Expansion:
     Attributes:
         mean: ``(B, n)``.
         point: ``(B, m)``, the point of expansion.
-        jacobian_gram, hessian_gram: ``(B, n, n)`` in float64, or None if the head has no use for it.
+        jacobian_gram, hessian_gram: ``(B, n, n)`` in float64; None if the head has no use for it.
         extras: The model's further outputs.
         output_shape: The shape of one sample's output before it was flattened.
     """
