@@ -22,6 +22,8 @@ _COMMANDS = {
     ("reproduce", "univariate"): (".univariate", "three noisy sinusoids (Figures 1 and 3)"),
     ("reproduce", "multivariate"): (".multivariate", "4 to 20 correlated targets (Figure 4)"),
     ("reproduce", "uci"): (".uci", "twelve UCI regression sets (Table 2)"),
+    ("reproduce", "pose"): (".pose", "human pose with a stacked hourglass (Table 3)"),
+    ("reproduce", "heldout"): (".heldout", "the estimator against a constant and NGBoost"),
 }
 
 

@@ -1,0 +1,58 @@
+"""``spatialvar reproduce multivariate``: the paper's Figure 4."""
+
+from __future__ import annotations
+
+import argparse
+
+import numpy as np
+
+from . import runner
+from .figures import draw_multivariate
+from .options import at_least
+from .problems import Problem, Settings, split_rows
+from .synthetic import Multivariate
+
+PAPER = {"trials": 10, "epochs": 100, "lr": 3e-4, "dimensions": range(4, 21, 2)}
+QUICK = {"trials": 2, "epochs": 6, "max_rows": 2000, "dimensions": (4, 6, 8)}
+
+ROWS_PER_DIMENSION = 1000
+SCORES = {
+    "cmae": "CMAE",
+    "covariance_error": "Relative error of the covariance",
+    "kl": "KL divergence from the truth",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    runner.add_arguments(parser, PAPER)
+    parser.add_argument(
+        "--dimensions", nargs="+", type=at_least(2), metavar="D", help="default: 4 6 ... 20"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = runner.settings_from(args, PAPER, QUICK)
+    families = [problems(d, settings) for d in dict.fromkeys(args.dimensions)]
+    if results := runner.reproduce("multivariate", args, settings, families):
+        cases = sorted(results.cases, key=int)
+        draw_multivariate(results, cases, SCORES)
+        results.publish(
+            [
+                results.table(f"{title} by dimension", cases, part, score)
+                for part in results.parts
+                for score, title in SCORES.items()
+            ]
+        )
+    return 0
+
+
+def problems(d: int, settings: Settings) -> list[Problem]:
+    """Each trial has its own distribution."""
+    family = []
+    for trial in range(settings.trials):
+        seed = settings.seed + trial
+        rng = np.random.default_rng([seed, 2, d])
+        truth = Multivariate.draw(d, rng)
+        rows = split_rows(*truth.sample(ROWS_PER_DIMENSION * d, rng), seed, settings)
+        family.append(Problem(str(d), trial, seed, rows, truth))
+    return family

@@ -1,0 +1,110 @@
+"""A run's folder: its settings, and one file for each finished trial.
+
+Nothing here knows which experiment it serves. A record is a JSON object under a ``Key``.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import platform
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .errors import ExperimentError
+from .files import write_atomically
+
+FORMAT_VERSION = 1
+
+Record = dict[str, Any]
+
+
+class Key(NamedTuple):
+    """One method's trial on one case: a data set, a dimension or a sinusoid."""
+
+    case: str
+    method: str
+    trial: int
+
+    @classmethod
+    def of(cls, record: Record) -> Key:
+        return cls(record["case"], record["method"], record["trial"])
+
+
+class Run:
+    """The results of one experiment under one set of settings.
+
+    The folder's name holds a digest of the settings, so other settings get another folder.
+
+    Args:
+        settings: all that affects a trial's result, as JSON values.
+    """
+
+    def __init__(self, root: Path, experiment: str, settings: Mapping[str, Any]) -> None:
+        self.header = json.loads(json.dumps({"experiment": experiment, "settings": settings}))
+        digest = hashlib.sha256(json.dumps(self.header, sort_keys=True).encode()).hexdigest()
+        self.folder = root / f"{experiment}-{digest[:8]}"
+        path = self.folder / "settings.json"
+        if not path.exists():
+            try:
+                write_json(path, self.header)
+            except OSError as error:
+                raise ExperimentError(
+                    f"Cannot write results to {self.folder}: {error}. Choose another --out."
+                ) from error
+        elif read_json(path) != self.header:
+            raise ExperimentError(f"{path} holds other settings. Choose another --out.")
+
+    def records(self) -> dict[Key, Record]:
+        """Every finished trial."""
+        records = map(read_json, sorted(self.folder.glob("trials/*/*.json")))
+        return {Key.of(record): record for record in records}
+
+    def save(self, record: Record) -> None:
+        """Store a finished trial, unless it is there already."""
+        case, method, trial = Key.of(record)
+        path = self.folder / "trials" / case / f"{method}-{trial}.json"
+        if not path.exists():
+            write_json(path, record)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Write strict JSON, with the format version, atomically."""
+    text = json.dumps({"format_version": FORMAT_VERSION, **content}, allow_nan=False)
+    write_atomically(path, f"{text}\n".encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read what ``write_json`` wrote."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ExperimentError(f"Cannot read {path}: {error}. Delete it and run again.") from error
+    version = content.pop("format_version", None) if isinstance(content, dict) else None
+    if version != FORMAT_VERSION:
+        raise ExperimentError(
+            f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. "
+            "Upgrade spatialvar_cuda, or choose another --out."
+        )
+    return dict(content)
+
+
+def environment(device: torch.device) -> dict[str, str]:
+    """The versions and the hardware behind a result."""
+    try:
+        own = metadata.version("spatialvar_cuda")
+    except metadata.PackageNotFoundError:
+        own = "not installed"
+    cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return {
+        "spatialvar_cuda": own,
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+    }

@@ -1,0 +1,118 @@
+"""What the univariate, multivariate and UCI commands share: from options to finished records."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, fields
+from functools import partial
+from typing import Any
+
+import torch
+
+from .errors import ExperimentError
+from .jobs import Job, complete
+from .methods import METHODS, Layout
+from .options import add_common_arguments, apply_preset, at_least, choose_device
+from .problems import Problem, Settings
+from .reports import Results
+from .results import Key, Run
+from .trials import ESTIMATORS, Architecture, run_trials
+
+# Past this many weights in a stack, a CPU step is arithmetic and no longer overhead. Separate
+# jobs then cost no more, and spread better over ranks.
+_CPU_STACK_WEIGHTS = 2_000_000
+# A trial's overhead in one step, in weights that take as long.
+_OVERHEAD = 100_000
+_RELATIVE_COST = {"mse": 0.5, "spatial": 2.0}
+
+
+def add_arguments(parser: argparse.ArgumentParser, paper: Mapping[str, Any]) -> None:
+    add_common_arguments(parser, [*METHODS, *ESTIMATORS], paper)
+    parser.add_argument(
+        "--stack", type=at_least(1), help="trials trained side by side (default: by their size)"
+    )
+
+
+def settings_from(
+    args: argparse.Namespace, paper: Mapping[str, Any], quick: Mapping[str, Any]
+) -> Settings:
+    """Complete ``args`` from the presets, and pick out what affects the results."""
+    apply_preset(args, {**paper, **quick} if args.quick else paper)
+    apply_preset(args, {"methods": [*METHODS, *(ESTIMATORS if args.held_out else ())]})
+    if not args.held_out and (extra := [name for name in args.methods if name in ESTIMATORS]):
+        raise ExperimentError(f"--methods {' '.join(extra)} needs --held-out.")
+    if args.seed + args.trials > 2**32:
+        raise ExperimentError(f"--seed plus --trials must be at most 2**32, got {args.seed}.")
+    values = {field.name: getattr(args, field.name) for field in fields(Settings)}
+    return Settings(**values | {"device": choose_device(args.device).type})
+
+
+def reproduce(
+    experiment: str,
+    args: argparse.Namespace,
+    settings: Settings,
+    families: Sequence[Sequence[Problem]],
+    **more_settings: Any,
+) -> Results | None:
+    """Finish the run. Rank 0 gets everything in its folder, and other ranks ``None``.
+
+    Args:
+        families: problems with the same shapes, which may be trained side by side.
+    """
+    device = choose_device(args.device)
+    run = Run(args.out, experiment, asdict(settings) | more_settings)
+    jobs = [
+        job
+        for family in families
+        for job in _jobs(family, args, settings, device, experiment == "univariate")
+    ]
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cuda.preferred_linalg_library("cusolver")  # MAGMA cannot be captured
+    threads = torch.get_num_threads()
+    torch.set_num_threads(settings.threads)
+    try:
+        records = complete(run, jobs)
+    finally:
+        torch.set_num_threads(threads)
+    return None if records is None else Results(run, records)
+
+
+def _jobs(
+    family: Sequence[Problem],
+    args: argparse.Namespace,
+    settings: Settings,
+    device: torch.device,
+    univariate: bool,
+) -> Iterator[Job]:
+    """Groups depend on the settings alone, so neither resuming nor ranks change a result."""
+    x, y = family[0].rows["train"]
+    architecture = Architecture(x.shape[1], Layout(y.shape[1], univariate))
+    fitting = max(1, _CPU_STACK_WEIGHTS // architecture.weights)
+    stack = settings.stack or (fitting if device.type == "cpu" else len(family))
+    steps = len(x) / settings.batch_size
+    truth = ["truth"] if family[0].truth else []
+    for method in [*dict.fromkeys(args.methods), *truth]:
+        if method in METHODS:
+            size = stack
+            cost = settings.epochs * steps * (architecture.weights + _OVERHEAD)
+            cost *= _RELATIVE_COST.get(method, 1.0)
+        else:
+            size, cost = 1, steps * _OVERHEAD * (1 if method == "truth" else 20)
+        for start in range(0, len(family), size):
+            group = family[start : start + size]
+            yield Job(
+                keys=[Key(problem.case, method, problem.trial) for problem in group],
+                data=[problem.data for problem in group],
+                cost=cost * len(group),
+                work=partial(
+                    run_trials,
+                    method,
+                    group,
+                    architecture,
+                    settings,
+                    device,
+                    not args.no_cuda_graph,
+                ),
+            )

@@ -1,0 +1,105 @@
+"""The paper's synthetic data: three sinusoids, and correlated targets in ``d`` dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import ndtr
+
+Array = NDArray[np.float64]
+
+AMPLITUDES: dict[str, Callable[[Array], Array]] = {
+    "constant": lambda x: np.full_like(x, 5.0),
+    "growing": lambda x: np.abs(x),
+    "shrinking": lambda x: 5 - np.abs(x),
+}
+
+
+@dataclass(frozen=True)
+class Sinusoid:
+    """``y = a(x)·sin(2πx)`` plus normal noise of deviation ``|x|``, for ``x`` on ``[-5, 5]``."""
+
+    amplitude: str
+
+    def mean(self, x: Array) -> Array:
+        return AMPLITUDES[self.amplitude](x) * np.sin(2 * np.pi * x)
+
+    def covariance(self, x: Array) -> Array:
+        return np.square(x)[:, :, None]
+
+    def sample(self, rows: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        """``x`` and ``y``, each ``(rows, 1)``."""
+        x = rng.uniform(-5, 5, (rows, 1))
+        return x, self.mean(x) + np.abs(x) * rng.standard_normal((rows, 1))
+
+
+@dataclass(frozen=True)
+class Multivariate:
+    """``y | x ~ N(μ_{Y|X}, Σ_{Y|X} + R + diag(sqrt(|x - mean_x|)))`` with ``m = n = d``.
+
+    Attributes:
+        x_mean, x_covariance: the moments of ``x``, whose marginals are uniform.
+        y_mean, slope: ``μ_{Y|X} = y_mean + slope @ (x - x_mean)``.
+        noise: ``Σ_{Y|X} + R``.
+    """
+
+    x_mean: Array
+    x_covariance: Array
+    y_mean: Array
+    slope: Array
+    noise: Array
+
+    @classmethod
+    def draw(cls, d: int, rng: np.random.Generator) -> Multivariate:
+        """Condition a random joint distribution of ``(Y, X)`` on ``X``."""
+        mean = rng.uniform(-d, d, 2 * d)
+        joint = d * random_correlation(2 * d, rng)
+        yy, xy, xx = joint[:d, :d], joint[d:, :d], joint[d:, d:]
+        slope = np.linalg.solve(xx, xy).T
+        noise = yy - slope @ xy + random_correlation(d, rng)
+        return cls(mean[d:], xx, mean[:d], slope, (noise + noise.T) / 2)
+
+    def mean(self, x: Array) -> Array:
+        return self.y_mean + (x - self.x_mean) @ self.slope.T
+
+    def covariance(self, x: Array) -> Array:
+        return self.noise + self._extra_variance(x)[:, :, None] * np.eye(len(self.noise))
+
+    def sample(self, rows: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        """``x`` and ``y``, each ``(rows, d)``."""
+        deviation = np.sqrt(np.diag(self.x_covariance))
+        copula = copula_correlation(self.x_covariance / np.outer(deviation, deviation))
+        normal = rng.standard_normal((3, rows, len(deviation)))
+        uniform = ndtr(normal[0] @ np.linalg.cholesky(copula).T)
+        x = self.x_mean + np.sqrt(12) * deviation * (uniform - 0.5)
+        shared = normal[1] @ np.linalg.cholesky(self.noise).T
+        return x, self.mean(x) + shared + np.sqrt(self._extra_variance(x)) * normal[2]
+
+    def _extra_variance(self, x: Array) -> Array:
+        return np.sqrt(np.abs(x - self.x_mean))
+
+
+def random_correlation(size: int, rng: np.random.Generator) -> Array:
+    """``WWᵀ`` normalised; a row of ``W`` is standard normal plus an offset of deviation 2."""
+    w = rng.standard_normal((size, size)) + rng.normal(0, 2, (size, 1))
+    return _unit_diagonal(w @ w.T)
+
+
+def copula_correlation(correlation: Array) -> Array:
+    """The correlation of normals whose uniform transforms have the given correlation.
+
+    ``2·sin(πρ/6)`` is now and then slightly indefinite. Its eigenvalues are then raised to 1e-8.
+    """
+    copula = 2 * np.sin(np.pi * correlation / 6)
+    values, vectors = np.linalg.eigh(copula)
+    if values[0] < 1e-8:
+        copula = (vectors * values.clip(min=1e-8)) @ vectors.T
+    return _unit_diagonal(copula)
+
+
+def _unit_diagonal(matrix: Array) -> Array:
+    scale = np.sqrt(np.diag(matrix))
+    return matrix / np.outer(scale, scale)

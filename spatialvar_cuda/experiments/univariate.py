@@ -1,0 +1,54 @@
+"""``spatialvar reproduce univariate``: the paper's Figures 1 and 3."""
+
+from __future__ import annotations
+
+import argparse
+
+import numpy as np
+import torch
+
+from . import runner
+from .figures import draw_univariate
+from .problems import Problem, Settings, split_rows
+from .synthetic import AMPLITUDES, Sinusoid
+
+PAPER = {"trials": 1, "epochs": 100, "lr": 1e-3, "sets": tuple(AMPLITUDES)}
+QUICK = {"epochs": 5, "max_rows": 12_000}
+
+ROWS = 50_000
+SCORES = {
+    "mean_error": "Root mean square distance from the true mean",
+    "covariance_error": "Relative error of the variance",
+    "nll": "NLL",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    runner.add_arguments(parser, PAPER)
+    parser.add_argument(
+        "--sets", nargs="+", choices=AMPLITUDES, help="the amplitudes 5, |x| and 5 - |x|"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = runner.settings_from(args, PAPER, QUICK)
+    sets = [name for name in AMPLITUDES if name in args.sets]
+    # The sinusoids are trained side by side, so their choice is one of the run's settings.
+    family = [problem for name in sets for problem in problems(name, settings)]
+    if results := runner.reproduce("univariate", args, settings, [family], sets=sets):
+        draw_univariate(results, [problem for problem in family if problem.trial == 0])
+        part = results.parts[-1]
+        results.publish([results.table(title, sets, part, s) for s, title in SCORES.items()])
+    return 0
+
+
+def problems(amplitude: str, settings: Settings) -> list[Problem]:
+    """Each trial has its own sample."""
+    truth = Sinusoid(amplitude)
+    grid = torch.linspace(-5, 5, 400)[:, None]
+    family = []
+    for trial in range(settings.trials):
+        seed = settings.seed + trial
+        rows = split_rows(*truth.sample(ROWS, np.random.default_rng([seed, 2])), seed, settings)
+        family.append(Problem(amplitude, trial, seed, rows, truth, grid))
+    return family
