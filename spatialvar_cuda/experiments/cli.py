@@ -19,6 +19,7 @@ _GROUPS = {"reproduce": "run one of the paper's experiments"}
 _COMMANDS = {
     ("demo",): (".demo", "fit a small example and draw its covariances"),
     ("doctor",): ("..doctor", "say what was built and which backends work"),
+    ("pose",): (".pose.predict", "a person's joints and their covariance, from a trained model"),
     ("reproduce", "univariate"): (".univariate", "three noisy sinusoids (Figures 1 and 3)"),
     ("reproduce", "multivariate"): (".multivariate", "4 to 20 correlated targets (Figure 4)"),
     ("reproduce", "uci"): (".uci", "twelve UCI regression sets (Table 2)"),

@@ -19,6 +19,7 @@ LABELS = {
     "faithful": "Faithful",
     "spatial": "Spatial Variance",
     "constant": "Constant",
+    "average_pose": "Average pose",
     "wasserstein": "Wasserstein",
     "estimator": "Estimator",
     "truth": "Truth",

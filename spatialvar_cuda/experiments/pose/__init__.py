@@ -1,0 +1,5 @@
+"""The pose experiment."""
+
+from .command import add_arguments, run
+
+__all__ = ["add_arguments", "run"]

@@ -1,0 +1,131 @@
+"""``spatialvar reproduce pose``: the paper's Table 3."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+
+import torch
+
+from ...pose import Crops, HourglassConfig, PoseDataError
+from ..errors import ExperimentError
+from ..methods import METHODS
+from ..options import add_common_arguments, apply_preset, at_least, choose_device
+from ..reports import Results
+from ..results import Key, Record, Run, environment
+from . import data, report, scores
+from .ranks import Ranks
+from .settings import PAPER, PRESETS, QUICK, Settings
+from .training import Trial, write_with
+
+_CASE = "pose"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_common_arguments(parser, METHODS, PAPER)
+    add = parser.add_argument
+    add("--preset", choices=PRESETS, help="sets the defaults (default: paper on a GPU, else cpu)")
+    add("--sets", nargs="+", choices=data.SETS, help="coco has other joints, and goes alone")
+    add("--data", type=Path, help="holds pose/<set>/ (default: $SPATIALVAR_DATA)")
+    add("--skip-missing", action="store_true", help="leave out people whose image is absent")
+    add("--warmup-epochs", type=at_least(0), help="on heatmaps alone, shared by all methods")
+    add("--channels", type=at_least(2), help="of the hourglass")
+    add("--stacks", type=at_least(1), help="hourglasses in a row")
+    add("--heatmap-size", type=at_least(2), help="a power of two, and a quarter of the crop")
+    add("--mixed-precision", action="store_true", help="train the hourglass in bfloat16")
+    add("--workers", type=at_least(0), help="that cut crops (default: 4 a GPU, 0 on a CPU)")
+
+
+def run(args: argparse.Namespace) -> int:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(args.threads)
+    try:
+        with Ranks.joined(choose_device(args.device)) as ranks:
+            _reproduce(args, settings_from(args, ranks), ranks)
+    except PoseDataError as error:
+        raise ExperimentError(str(error)) from error
+    finally:
+        torch.set_num_threads(threads)
+    return 0
+
+
+def settings_from(args: argparse.Namespace, ranks: Ranks) -> Settings:
+    """The preset, overridden by whatever the user gave."""
+    on_gpu = ranks.device.type == "cuda"
+    apply_preset(args, {"methods": METHODS, "workers": 4 if on_gpu else 0})
+    if args.quick and args.preset:
+        raise ExperimentError("--quick is a preset of its own. Leave out --quick or --preset.")
+    preset = QUICK if args.quick else PRESETS[args.preset or ("paper" if on_gpu else "cpu")]
+    values = vars(args) | preset | {k: v for k, v in vars(args).items() if v is not None}
+    if args.batch_size % ranks.count or args.batch_size < 2 * ranks.count:
+        raise ExperimentError(
+            f"--batch-size must give each of {ranks.count} ranks the same number of people, and "
+            f"at least 2, got {args.batch_size}."
+        )
+    sizes = {name: values[name] for name in ("channels", "stacks", "heatmap_size", "stem_channels")}
+    try:
+        hourglass = HourglassConfig(**sizes)
+    except ValueError as error:
+        raise ExperimentError(str(error)) from error
+    values |= {
+        "sets": [name for name in data.SETS if name in values["sets"]],
+        "held_out": args.held_out or preset["held_out"],
+        "hourglass": hourglass,
+        "device": ranks.device.type,
+        "ranks": ranks.count,
+    }
+    return Settings(**{field.name: values[field.name] for field in fields(Settings)})
+
+
+def _reproduce(args: argparse.Namespace, settings: Settings, ranks: Ranks) -> None:
+    people = data.load(settings.sets, args.data, args.skip_missing)
+    hourglass = replace(settings.hourglass, joints=len(people.skeleton.names))
+    settings = replace(settings, hourglass=hourglass)
+    header = asdict(settings) | {"people": len(people), "data": data.digest(people)}
+    folder = ranks.from_leader(lambda: Run(args.out, "pose", header))
+    done = ranks.from_leader(lambda: set(folder.records()))
+    for number in range(settings.trials):
+        pending = [m for m in METHODS if m in args.methods and Key(_CASE, m, number) not in done]
+        if pending:
+            parts = data.split(people, settings, settings.seed + number)
+            trial = Trial(number, parts["train"], settings, folder.folder, ranks, args.workers)
+            _run_trial(trial, pending, parts, folder)
+    if ranks.leads:
+        report.publish(Results(folder, folder.records()), people.skeleton)
+
+
+def _run_trial(trial: Trial, methods: list[str], parts: dict[str, Crops], run: Run) -> None:
+    ranks, skeleton = trial.ranks, parts["train"].people.skeleton
+
+    def save(method: str, record: Record) -> None:
+        key = Key(_CASE, method, trial.number)._asdict()
+        run.save({**key, "seed": trial.seed, **record, "environment": environment(ranks.device)})
+
+    for crops in parts.values():  # A broken image should stop the run now, not hours into it.
+        crops.read_images(ranks.share(range(len(crops))))
+    if ranks.leads:
+        save("average_pose", scores.evaluate(scores.average_pose(parts), skeleton))
+        report.draw_batch(next(iter(trial.batches)), skeleton, run.folder / "batch.png")
+    for method in methods:
+        fit = trial.fit(method)
+        predictions = {
+            name: scores.predict(fit.model, crops, trial.settings.batch_size, ranks)
+            for name, crops in parts.items()
+            if not fit.record.diverged
+        }
+        if not ranks.leads:
+            continue
+        record: Record = {"diverged": fit.record.diverged}
+        if predictions:
+            record = scores.evaluate(predictions, skeleton)
+        if not record["diverged"]:
+            stem = f"{method}-{trial.number}"
+            write_with(fit.model.save, run.folder / "models" / f"{stem}.pt")
+            shown = parts.get("held_out", parts["train"])
+            report.draw_predictions(fit.model, shown, run.folder / "pictures" / f"{stem}.png")
+            if method == "mse":
+                constant = scores.with_constant_covariance(predictions)
+                save("constant", scores.evaluate(constant, skeleton))
+        # Last, since it marks the method as done.
+        save(method, record | {"losses": fit.record.losses, "cpu_seconds": fit.cpu_seconds})
