@@ -6,6 +6,7 @@ import hashlib
 import io
 import os
 import zipfile
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -36,26 +37,27 @@ class Source:
 def locate(source: Source, data: str | os.PathLike[str] | None = None) -> list[Path]:
     """The paths of ``source``'s files, each of which may be gzipped.
 
-    They come from ``data``, else from ``$SPATIALVAR_DATA``, else from the user's cache folder.
-    What is missing there is downloaded into the cache; ``data`` is never written to.
+    They come from ``data``, or else from ``$SPATIALVAR_DATA``. Only when neither is given are they
+    downloaded, once, into the user's cache folder.
     """
-    cache = Path(pooch.os_cache("spatialvar_cuda"))
     given = data or os.environ.get("SPATIALVAR_DATA")
-    root = Path(given).expanduser() if given else cache
-    if given and not root.is_dir():
-        origin = "--data" if data else "SPATIALVAR_DATA"
-        raise ExperimentError(f"{origin} must name a folder, but there is none at {root}.")
-    found = _find(source, root) or _find(source, cache)
-    if found:
+    root = Path(given).expanduser() if given else Path(pooch.os_cache("spatialvar_cuda"))
+    if found := _find(source, root):
         return found
-    try:
-        _download(source, cache / source.folder)
-    except (OSError, ValueError, zipfile.BadZipFile, rarfile.Error) as error:
+    folder = root / source.folder
+    advice = f"Download and unpack {source.url}, and put {', '.join(source.files)} in {folder}"
+    if given:
+        origin = "--data" if data else "SPATIALVAR_DATA"
+        fault = f"lacks {source.folder}" if root.is_dir() else "is not a folder"
         raise ExperimentError(
-            f"Could not fetch {source.url}: {error}\nDownload and unpack it yourself, and put "
-            f"{', '.join(source.files)} in {root / source.folder}."
-        ) from error
-    return [cache / source.folder / name for name in source.files]
+            f"{origin} is {root}, which {fault}.\n{advice}, or go without {origin} to have that "
+            "done for you."
+        )
+    try:
+        _download(source, folder)
+    except (OSError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise ExperimentError(f"Could not fetch {source.folder}: {error}\n{advice}.") from error
+    return [folder / name for name in source.files]
 
 
 def _find(source: Source, root: Path) -> list[Path] | None:

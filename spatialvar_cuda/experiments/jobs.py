@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 from tqdm import tqdm
@@ -39,6 +41,7 @@ def complete(run: Run, jobs: Sequence[Job]) -> dict[Key, Record] | None:
     """
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     with _process_group(ranks):
+        _check_ranks_agree(run, jobs, ranks)
         done = _exchange(run.records(), ranks)
         _check_data(run, jobs, done)
         pending = [job for job in jobs if any(key not in done for key in job.keys)]
@@ -48,10 +51,11 @@ def complete(run: Run, jobs: Sequence[Job]) -> dict[Key, Record] | None:
             disable=rank > 0 or not mine,
             bar_format="{percentage:3.0f}%|{bar}| {elapsed} done, {remaining} left{postfix}",
             smoothing=0,
-            mininterval=1,
+            miniters=0,
+            mininterval=1 if sys.stderr.isatty() else 30,  # spare log files
         ) as bar:
             for job in mine:
-                bar.set_postfix_str(f"{job.keys[0].case}, {job.keys[0].method}")
+                bar.set_postfix_str(f"{job.keys[0].case}, {job.keys[0].method}", refresh=False)
                 _do(job, run, done, bar)
         done = _exchange(done, ranks)
     if rank > 0:
@@ -67,6 +71,15 @@ def _do(job: Job, run: Run, done: dict[Key, Record], bar: tqdm) -> None:
     for key, data, record in zip(job.keys, job.data, records, strict=True):
         run.save(done.setdefault(key, {**key._asdict(), "data": data, **record}))
     bar.update(end - bar.n)
+
+
+def _check_ranks_agree(run: Run, jobs: Sequence[Job], ranks: int) -> None:
+    plans = _gather((run.header, [(job.keys, job.data) for job in jobs]), ranks)
+    if others := [rank for rank, plan in enumerate(plans) if plan != plans[0]]:
+        raise ExperimentError(
+            f"Rank {others[0]} has other options or other data than rank 0. "
+            "Start the same command on every machine."
+        )
 
 
 def _check_data(run: Run, jobs: Sequence[Job], done: Mapping[Key, Record]) -> None:
@@ -102,8 +115,11 @@ def _process_group(ranks: int) -> Iterator[None]:
 
 
 def _exchange(records: dict[Key, Record], ranks: int) -> dict[Key, Record]:
-    if ranks == 1:
-        return records
-    gathered: list[dict[Key, Record]] = [{} for _ in range(ranks)]
-    dist.all_gather_object(gathered, records)
-    return {key: record for part in reversed(gathered) for key, record in part.items()}
+    return {key: r for part in reversed(_gather(records, ranks)) for key, r in part.items()}
+
+
+def _gather(value: Any, ranks: int) -> list[Any]:
+    gathered = [value] * ranks
+    if ranks > 1:
+        dist.all_gather_object(gathered, value)
+    return gathered

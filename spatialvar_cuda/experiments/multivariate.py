@@ -7,6 +7,7 @@ import argparse
 import numpy as np
 
 from . import runner
+from .errors import ExperimentError
 from .figures import draw_multivariate
 from .options import at_least
 from .problems import Problem, Settings, split_rows
@@ -16,6 +17,7 @@ PAPER = {"trials": 10, "epochs": 100, "lr": 3e-4, "dimensions": range(4, 21, 2)}
 QUICK = {"trials": 2, "epochs": 6, "max_rows": 2000, "dimensions": (4, 6, 8)}
 
 ROWS_PER_DIMENSION = 1000
+MAX_DIMENSION = 64
 SCORES = {
     "cmae": "CMAE",
     "covariance_error": "Relative error of the covariance",
@@ -32,6 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = runner.settings_from(args, PAPER, QUICK)
+    if max(args.dimensions) > MAX_DIMENSION:
+        raise ExperimentError(
+            f"--dimensions must be at most {MAX_DIMENSION}, got {max(args.dimensions)}. "
+            "The paper's networks have 21·d⁴ weights, which is 350 million at that limit."
+        )
     families = [problems(d, settings) for d in dict.fromkeys(args.dimensions)]
     if results := runner.reproduce("multivariate", args, settings, families):
         cases = sorted(results.cases, key=int)

@@ -30,7 +30,6 @@ def add_common_arguments(
     add("--seed", type=at_least(0), default=0, help="trial t has seed SEED + t (default: 0)")
     add("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--threads", type=at_least(1), default=1, help="for each process (default: 1)")
-    add("--no-cuda-graph", action="store_true", help="launch every step's kernels one by one")
     add("--out", type=Path, default=Path("results"), help="holds a folder for each run")
 
 

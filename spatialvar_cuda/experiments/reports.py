@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import csv
+import io
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -76,9 +78,10 @@ class Results:
         return f"## {title}, {PARTS[part]}{note}\n\n{markdown(rows)}"
 
     def publish(self, sections: Sequence[str]) -> None:
-        """Write ``results.json`` and ``report.md``, and print the report."""
+        """Write ``results.json``, ``scores.csv`` and ``report.md``, and print the report."""
         records = [self.records[key] for key in sorted(self.records)]
-        settings = ", ".join(f"{k}={v}" for k, v in self.run.header["settings"].items())
+        given = self.run.header["settings"].items()
+        settings = ", ".join(f"{name}={value}" for name, value in given if value is not None)
         diverged = [
             f"- {r['case']}, {LABELS[r['method']]}, trial {r['trial']}: {r['diverged']}"
             for r in records
@@ -89,6 +92,7 @@ class Results:
         heading = f"# {self.run.header['experiment']}\n\nMeans over trials, with {settings}."
         report = "\n\n".join([heading, *sections]) + "\n"
         write_json(self.run.folder / "results.json", {**self.run.header, "records": records})
+        write_atomically(self.run.folder / "scores.csv", _scores_csv(records).encode())
         write_atomically(self.run.folder / "report.md", report.encode())
         print(f"{report}\nThe report, results and plots are in {self.run.folder}")
 
@@ -103,6 +107,25 @@ class Results:
         else:
             text = "diverged" if trials else "not run"
         return text if paper is None else f"{text} ({paper:.2f})"
+
+
+def _scores_csv(records: Sequence[Record]) -> str:
+    """A line for each trial and part of the rows. A trial that diverged has one, with no scores."""
+    lines = [
+        {
+            **Key.of(record)._asdict(),
+            "rows": part,
+            **{name: f"{value:.6g}" for name, value in scores.items()},
+        }
+        for record in records
+        for part, scores in ({"diverged": {}} if record["diverged"] else record["scores"]).items()
+    ]
+    text = io.StringIO()
+    columns = list(dict.fromkeys(name for line in lines for name in line))
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(lines)
+    return text.getvalue()
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:

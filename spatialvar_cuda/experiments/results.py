@@ -62,8 +62,13 @@ class Run:
 
     def records(self) -> dict[Key, Record]:
         """Every finished trial."""
-        records = map(read_json, sorted(self.folder.glob("trials/*/*.json")))
-        return {Key.of(record): record for record in records}
+        records = {}
+        for path in sorted(self.folder.glob("trials/*/[!.]*.json")):
+            record = read_json(path)
+            if missing := sorted(set(Key._fields) - set(record)):
+                raise ExperimentError(f"{path} has no {missing[0]!r}. Delete it and run again.")
+            records[Key.of(record)] = record
+        return records
 
     def save(self, record: Record) -> None:
         """Store a finished trial, unless it is there already."""

@@ -19,9 +19,9 @@ from .reports import Results
 from .results import Key, Run
 from .trials import ESTIMATORS, Architecture, run_trials
 
-# Past this many weights in a stack, a CPU step is arithmetic and no longer overhead. Separate
-# jobs then cost no more, and spread better over ranks.
-_CPU_STACK_WEIGHTS = 2_000_000
+# The most weights in a stack. Past the first, a CPU step is arithmetic and no longer overhead, so
+# separate jobs cost no more and spread better over ranks. The second is 1.6 GB with Adam's state.
+_STACK_WEIGHTS = {"cpu": 2_000_000, "cuda": 100_000_000}
 # A trial's overhead in one step, in weights that take as long.
 _OVERHEAD = 100_000
 _RELATIVE_COST = {"mse": 0.5, "spatial": 2.0}
@@ -31,6 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser, paper: Mapping[str, Any]) -> 
     add_common_arguments(parser, [*METHODS, *ESTIMATORS], paper)
     parser.add_argument(
         "--stack", type=at_least(1), help="trials trained side by side (default: by their size)"
+    )
+    parser.add_argument(
+        "--no-cuda-graph", action="store_true", help="launch every step's kernels one by one"
     )
 
 
@@ -89,8 +92,7 @@ def _jobs(
     """Groups depend on the settings alone, so neither resuming nor ranks change a result."""
     x, y = family[0].rows["train"]
     architecture = Architecture(x.shape[1], Layout(y.shape[1], univariate))
-    fitting = max(1, _CPU_STACK_WEIGHTS // architecture.weights)
-    stack = settings.stack or (fitting if device.type == "cpu" else len(family))
+    stack = settings.stack or max(1, _STACK_WEIGHTS[device.type] // architecture.weights)
     steps = len(x) / settings.batch_size
     truth = ["truth"] if family[0].truth else []
     for method in [*dict.fromkeys(args.methods), *truth]:
