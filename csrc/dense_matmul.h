@@ -1,0 +1,102 @@
+// The register kernel, and on it a linear layer or its transpose over all lanes of a tile.
+// Weights are broadcast from where they lie, so nothing is packed and any strides will do.
+#pragma once
+
+#include "dense_tile.h"
+
+namespace sv::SV_TARGET::dense {
+
+// out[r] = addend[r] + the sum over k < depth of left(r, k) * right[k].
+template <class T>
+struct Product {
+  Rows<T> out, addend, right;
+  const T* left;
+  Index row_stride, depth_stride, depth;
+};
+
+// Keeps Height x Vectors sums in registers. `left` holds scalars, or with PerSample whole vectors.
+template <class T, int Height, int Vectors, bool PerSample = false>
+__attribute__((noinline)) void multiply_rows(const Product<T>& product, Range range) {
+  constexpr int kV = kWidth<T>;
+  const Product<T> p = product;
+  for (Index row = range.begin; row < range.end; row += Height) {
+    Index offsets[Height];  // Rows past the end repeat the last, and are not stored.
+    SV_UNROLL
+    for (int r = 0; r < Height; ++r) {
+      offsets[r] = PerSample ? r * kV : smaller(r, range.end - 1 - row) * p.row_stride;
+    }
+    const T *left = p.left + row * p.row_stride, *right = p.right.data;
+    Vec<T> sums[Height][Vectors] = {};
+    Index remaining = p.depth;
+    do {
+      Vec<T> columns[Vectors];
+      SV_UNROLL
+      for (int v = 0; v < Vectors; ++v) columns[v] = load(right + v * kV);
+      SV_UNROLL
+      for (int r = 0; r < Height; ++r) {
+        const Vec<T> factor = PerSample ? load(left + offsets[r]) : splat(left[offsets[r]]);
+        SV_UNROLL
+        for (int v = 0; v < Vectors; ++v) sums[r][v] += factor * columns[v];
+      }
+      left += p.depth_stride;
+      right += p.right.stride;
+    } while (--remaining);
+    T *to = p.out[row], *base = p.addend[row];
+    SV_UNROLL
+    for (int r = 0; r < Height; ++r, to += p.out.stride, base += p.addend.stride) {
+      if (row + r >= range.end) break;
+      SV_UNROLL
+      for (int v = 0; v < Vectors; ++v) store(to + v * kV, sums[r][v] + load(base + v * kV));
+    }
+  }
+}
+
+constexpr int kMostVectors = kRegisters == 32 ? 5 : 3;
+
+template <class T, int Vectors = kMostVectors>
+void multiply_panel(const Product<T>& product, Range range, Index vectors) {
+  constexpr int kHeight = smaller(8, (kRegisters - 1 - Vectors) / Vectors);
+  if (vectors == Vectors) return multiply_rows<T, kHeight, Vectors>(product, range);
+  if constexpr (Vectors > 1) multiply_panel<T, Vectors - 1>(product, range, vectors);
+}
+
+template <class T>
+void matmul(const Tile<T>& tile, const Step& step) {
+  constexpr Index kV = kWidth<T>;
+  constexpr Index kPanelBytes = 30 << 10;  // Of `a`, to stay in the first-level cache.
+  const Rows<T> out = tile[step.out], a = tile[step.a], addend = tile[step.addend];
+  const Strided weight = tile.tensors[step.first];
+  const bool forward = step.op == Op::kLinear;
+  const Index row_stride = forward ? weight.row_stride : weight.column_stride;
+  const Index depth_stride = forward ? weight.column_stride : weight.row_stride;
+  const Index length = tile.length(step.out), depth = step.a.size;
+  const Index vectors = forward ? ceil_div(step.third * tile.layout.samples, kV) : length / kV;
+  const Range range = tile.share(step.out.size);
+
+  for (Index panels = ceil_div(vectors, kMostVectors), done = 0; panels; --panels) {
+    const Index count = ceil_div(vectors - done, panels), column = done * kV;
+    const Index slab = ceil_div(depth, ceil_div(depth * count * kVectorBytes, kPanelBytes));
+    for (Index k = 0; k < depth; k += slab) {
+      const Rows<T> base = k ? out : addend;
+      multiply_panel<T>({{out.data + column, out.stride},
+                         {base.data + column, base.stride},
+                         {a[k] + column, a.stride},
+                         static_cast<const T*>(weight.data) + k * depth_stride,
+                         row_stride,
+                         depth_stride,
+                         smaller(slab, depth - k)},
+                        range, count);
+    }
+    done += count;
+  }
+  if (!forward) return;
+  const Bits<T> value = tile.first_lane();
+  for (Index u = range.begin; u < range.end; ++u) {
+    for (Index c = vectors * kV; c < length; c += kV) store(out[u] + c, load(addend[u] + c));
+    if (step.second == kAbsent) continue;
+    const Vec<T> head = load(out[u]);
+    store(out[u], value ? head + element<T>(tile.tensors[step.second], u) : head);
+  }
+}
+
+}  // namespace sv::SV_TARGET::dense
