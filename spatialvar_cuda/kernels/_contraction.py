@@ -1,9 +1,16 @@
 """Packed Hessians from tangents and cotangents."""
 
+import math
+
+import torch
 from torch import Tensor
 
-from . import _twins
-from ._backend import Backend
+from . import _native, _tiles, _twins
+from ._backend import Backend, check_backend, choose_backend
+from ._operands import ABSENT, check_leading, check_like, strided
+from ._ops import define_op, needs_grad, transforming
+
+_CPU_SLICE_UNITS = 2048  # four chunks, so that adding up the slices costs next to nothing
 
 
 def contraction(
@@ -14,4 +21,85 @@ def contraction(
     *,
     backend: Backend = "auto",
 ) -> Tensor:
-    return _twins.contraction(cotangents, weight, left, right)
+    """``out[b, i, (a, c)] = Σ_u cotangents[i, b, u]·weight[b, u]·left[a, b, u]·right[c, b, u]``.
+
+    The result is symmetrised in ``(a, c)``. All tensors may have any strides. The CPU kernel
+    never reads a unit whose weight is 0. When autograd records the call, the twin runs.
+
+    Args:
+        cotangents: ``(n, B, N)``.
+        weight: ``(B, N)``, or None for 1.
+        left: ``(m, B, N)``.
+        right: ``(m, B, N)``, or None for ``left`` again.
+    Returns:
+        ``(B, n, m(m+1)/2)``, in the order of ``torch.triu_indices(m, m)``.
+    """
+    check_backend(backend)
+    check_leading("cotangents", cotangents, "nBN")
+    check_leading("left", left, "mBN")
+    check_like("left", left, (left.shape[0], *cotangents.shape[1:]), cotangents)
+    if weight is not None:
+        check_like("weight", weight, cotangents.shape[1:], cotangents)
+    if right is not None:
+        check_like("right", right, left.shape, cotangents)
+    if needs_grad(cotangents, weight, left, right) or transforming():
+        return _twins.contraction(cotangents, weight, left, right)
+    return _op(cotangents, weight, left, right, backend)
+
+
+def _empty(cotangents: Tensor, weight: Tensor | None, left: Tensor, *_: object) -> Tensor:
+    m = left.shape[0]
+    return cotangents.new_empty(cotangents.shape[1], cotangents.shape[0], m * (m + 1) // 2)
+
+
+def _run(
+    cotangents: Tensor, weight: Tensor | None, left: Tensor, right: Tensor | None, backend: str
+) -> Tensor:
+    dtype, device = cotangents.dtype, cotangents.device
+    chosen = choose_backend("contraction", backend, device, dtype).name
+    (n, batch, units), m = cotangents.shape, left.shape[0]
+    if chosen == "torch" or not (n and batch and units and m):
+        return _twins.contraction(cotangents, weight, left, right).contiguous()
+
+    # With few samples the units are cut into slices, whose sums are added afterwards.
+    if chosen == "native" and device.type == "cpu":
+        threads = torch.get_num_threads()
+        wanted = threads // math.gcd(threads, batch) if batch < 4 * threads else 1
+        slices = wanted if units >= wanted * max(_CPU_SLICE_UNITS, m * m // 8) else 1
+    else:
+        slices = _tiles.contraction_slices(batch, n, m, units, device)
+    shape = (batch, n, m * (m + 1) // 2)
+    out = cotangents.new_empty(shape if slices == 1 else (slices, *shape))
+
+    if chosen == "triton":
+        from ._triton_launch import launch_contraction
+
+        launch_contraction(cotangents, weight, left, right, out, slices)
+    else:
+
+        def lanes(name: str, tensor: Tensor | None, rows: int) -> tuple[int, ...]:
+            if tensor is None:
+                return ABSENT
+            address, row, sample, column = strided(
+                name, tensor, (rows, batch, units), dtype, device
+            )
+            return address, sample, row, column
+
+        _native.launch(
+            "contraction_" + _native.SUFFIX[dtype],
+            device,
+            *lanes("cotangents", cotangents, n),
+            *lanes("weight", None if weight is None else weight[None], 1),
+            *lanes("left", left, m),
+            *lanes("right", right, m),
+            *(out.data_ptr(), batch, n, m, units, slices),
+        )
+    return out if slices == 1 else out.sum(0)
+
+
+_op = define_op(
+    "contraction(Tensor cotangents, Tensor? weight, Tensor left, Tensor? right, str backend)"
+    " -> Tensor",
+    _run,
+    _empty,
+)

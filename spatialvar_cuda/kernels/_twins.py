@@ -3,10 +3,24 @@
 import torch
 from torch import Tensor
 
+_CONTRACTION_ELEMENTS = 2**24  # the most that the contraction's twin holds at once, past its result
+
 
 def gram(rows: Tensor) -> Tensor:
     rows = rows.double()
     return rows @ rows.mT
+
+
+def assembly(x: Tensor, y: Tensor, k1: Tensor, k2: Tensor, k3: Tensor) -> Tensor:
+    return (k1[:, None, None] * gram(x) + k2[:, None, None] * gram(y) + k3).to(x.dtype)
+
+
+def gram_backward(grad: Tensor, rows: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The gradients of ``scale * gram(rows)`` for ``rows`` and for ``scale``."""
+    with torch.autocast(rows.device.type, enabled=False):
+        pulled = (grad + grad.mT) @ rows
+    grad_scale = (pulled * rows).sum((1, 2)) / 2
+    return (pulled if scale is None else scale[:, None, None] * pulled), grad_scale
 
 
 def jet_activation(
@@ -21,8 +35,17 @@ def jet_activation(
 def contraction(
     cotangents: Tensor, weight: Tensor | None, left: Tensor, right: Tensor | None
 ) -> Tensor:
-    scaled = cotangents if weight is None else cotangents * weight
-    other = left if right is None else right
-    full = torch.einsum("iabu,cbu->biac", scaled[:, None] * left, other)
-    a, c = torch.triu_indices(len(left), len(left), device=left.device)
+    n, batch, units = cotangents.shape
+    m = len(left)
+    scaled = (cotangents if weight is None else cotangents * weight).transpose(0, 1)
+    other = (left if right is None else right).permute(1, 2, 0)
+    left = left.transpose(0, 1)
+    full = left.new_zeros(batch, n * m, m)
+    step = max(m, 1, _CONTRACTION_ELEMENTS // max(1, batch * n * m))
+    for start in range(0, units, step):
+        part = slice(start, start + step)
+        products = scaled[:, :, None, part] * left[:, None, :, part]
+        full = torch.baddbmm(full, products.flatten(1, 2), other[:, part])
+    full = full.view(batch, n, m, m)
+    a, c = torch.triu_indices(m, m, device=left.device)
     return (full[:, :, a, c] + full[:, :, c, a]) / 2
