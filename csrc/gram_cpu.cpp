@@ -2,9 +2,10 @@
 //
 // Long rows are widened to float64 a chunk at a time and multiplied in square tiles of dot
 // products, the upper triangle only. Short rows are transposed instead, so that vectors run along
-// a row of the result and no lanes need summing.
+// a row of the result and no lanes need summing. Small contiguous samples go to gram_small.h.
 #include "gram.h"
 
+#include "gram_small.h"
 #include "simd.h"
 #include "team_cpu.h"
 
@@ -33,14 +34,26 @@ SV_HD Vec<double> load_row(const T* from, int64_t stride, int count) {
   return values;
 }
 
+// Asks memory for the next chunk a few rows at a time, while this one is being multiplied.
+struct Lookahead {
+  const char* row;
+  int64_t stride, rows, bytes, per_tile;
+
+  SV_HD void step() {
+    for (int64_t i = 0; i < per_tile && rows > 0; ++i, --rows, row += stride)
+      for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(row + at, 0, 2);
+  }
+};
+
 // Adds the dot products of packed rows to every tile of `sums` that touches the upper triangle.
 template <int S>
 __attribute__((noinline)) void add_tiles(const Sums sums, const double* packed, int length,
-                                         double scale) {
+                                         double scale, Lookahead next) {
   for (int64_t i0 = 0; i0 < sums.n; i0 += S) {
     const double* x = packed + i0 * kPitch;
     const auto add_tile = [&](int64_t j0, auto diagonal) {
       const double* y = packed + j0 * kPitch;
+      next.step();
       Vec<double> dots[S * S] = {};
       int k = 0;
       do {
@@ -72,7 +85,9 @@ __attribute__((noinline)) void add_tiles(const Sums sums, const double* packed, 
 
 // The tile that wastes least on padding, counting that a small one loads more per product.
 int best_tile(int64_t n) {
-  const auto cost = [n](int side) { return round_up(n, side) * (round_up(n, side) + 1) * (side + 2.) / side; };
+  const auto cost = [n](int side) {
+    return round_up(n, side) * (round_up(n, side) + 1) * (side + 2.) / side;
+  };
   int best = 1;
   for (int side = 2; side <= kLargestTile; ++side)
     if (cost(side) < cost(best)) best = side;
@@ -80,7 +95,9 @@ int best_tile(int64_t n) {
 }
 
 template <class T>
-void add_long_rows(const Sums& sums, const GramTerm<T>& term, int64_t b, int tile, double* packed) {
+void add_long_rows(const Sums& sums, const GramTerm<T>& term, int64_t b, bool last_sample, int tile,
+                   double* packed) {
+  const int64_t side = ceil_div(sums.n, tile), per_tile = ceil_div(sums.n, side * (side + 1) / 2);
   for (int64_t k0 = 0; k0 < term.length; k0 += kChunk) {
     const int length = int(smaller(kChunk, term.length - k0));
     const int64_t stride = term.rows.column;
@@ -95,8 +112,14 @@ void add_long_rows(const Sums& sums, const GramTerm<T>& term, int64_t b, int til
     }
     for (int64_t i = sums.n; i < round_up(sums.n, tile); ++i)
       std::memset(packed + i * kPitch, 0, round_up(length, W) * sizeof(double));
+    const int64_t k1 = k0 + kChunk < term.length ? k0 + kChunk : 0;
+    Lookahead next{};
+    if (stride == 1 && (k1 || !last_sample))
+      next = {reinterpret_cast<const char*>(term.rows.at(b + !k1, 0, k1)),
+              term.rows.row * int64_t(sizeof(T)), sums.n,
+              smaller(kChunk, term.length - k1) * int64_t(sizeof(T)), per_tile};
     with_constant<kLargestTile>(
-        tile, [&](auto side) { add_tiles<side()>(sums, packed, length, term.scale(b)); });
+        tile, [&](auto size) { add_tiles<size()>(sums, packed, length, term.scale(b), next); });
   }
 }
 
@@ -184,7 +207,7 @@ void gram_samples(const Gram<T>& job, int64_t begin, int64_t end, double* scratc
     for (int t = 0; t < 2; ++t) {
       const GramTerm<T>& term = job.terms[t];
       if (term.length > kShortRow) {
-        add_long_rows(sums, term, b, tile, packed);
+        add_long_rows(sums, term, b, b + 1 == end, tile, packed);
       } else if (term.length) {
         double* to = columns + t * kShortRow * pitch;
         transpose_rows(term, b, n, pitch, to);
@@ -208,6 +231,15 @@ template <class T>
 void gram(const Gram<T>& job) {
   const int64_t pitch = Sums::padded(job.n), length = job.terms[0].length + job.terms[1].length;
   const int64_t work = job.batch * (job.n + 4) * job.n * (length + 16) / 16;
+  if (const SmallGram<T> small{job}; small.suits()) {
+    const int64_t groups = ceil_div(job.batch, W);
+    return parallel_ranges(groups, threads_for(groups, work), small.scratch_bytes(),
+                           [&](int64_t begin, int64_t end, void* scratch) {
+      for (int64_t group = begin; group < end; ++group)
+        if (job.wide) small.template run<double>(group * W, scratch);
+        else small.template run<T>(group * W, scratch);
+    });
+  }
   parallel_ranges(job.batch, threads_for(job.batch, work),
                   pitch * (pitch + 2 * kShortRow + kPitch) * sizeof(double),
                   [&](int64_t begin, int64_t end, void* scratch) {
@@ -269,7 +301,7 @@ void symmetrise(const Strided<T>& grad, int64_t b, int64_t n, int64_t pitch, T* 
       to[i * pitch + j] = to[j * pitch + i] = *grad.at(b, i, j) + *grad.at(b, j, i);
 }
 
-constexpr int kStripVectors = kVectorRegisters / 8, kStripRows = 6;
+constexpr int kStripVectors = kVectorRegisters / 8, kStripRows = 6, kStripsAhead = 1;
 
 template <class T>
 void backward_sample(const GramBackward<T>& job, int64_t b, T* scratch) {
@@ -292,6 +324,15 @@ void backward_sample(const GramBackward<T>& job, int64_t b, T* scratch) {
           store(packed + (j * V + v) * kLanes, v + 1 < V ? load(from) : load_first(from, strip.last));
       }
       for (int64_t i0 = 0; i0 < n; i0 += kStripRows) {
+        if (k0 + (kStripsAhead + 1) * V * kLanes <= length) {
+          for (int64_t i = i0; i < smaller(n, i0 + kStripRows); ++i) {
+            const int64_t at = (b * n + i) * length + k0 + kStripsAhead * V * kLanes;
+            for (int k = 0; k < V * kLanes; k += 64 / sizeof(T)) {
+              __builtin_prefetch(job.term.rows.data + at + k, 0, 2);
+              if (job.grad_rows) __builtin_prefetch(job.grad_rows + at + k, 0, 2);
+            }
+          }
+        }
         T* to = job.grad_rows ? job.grad_rows + (b * n + i0) * length + k0 : nullptr;
         with_constant<kStripRows>(smaller(kStripRows, n - i0), [&](auto rows) {
           overlaps += backward_tile<T, rows(), V>(strip, i0, to);
