@@ -35,6 +35,14 @@ void activate(JetBody<T> body) {
   launch_cuda<256>(body, body.items(), 0);
 }
 
+// Throws if the driver is too old for this runtime, or the build holds no code for this GPU.
+void probe() {
+  cudaFuncAttributes attributes;
+  check_cuda(cudaSetDevice(context().device));
+  check_cuda(cudaFuncGetAttributes(&attributes, team_kernel<256, JetBody<float>>));
+}
+
+SV_EXPORT("probe", probe);
 SV_EXPORT_GRAM(gram, gram_backward);
 SV_EXPORT("contraction_f32", contraction_entry<float, contract<float>>);
 SV_EXPORT("contraction_f64", contraction_entry<double, contract<double>>);

@@ -62,8 +62,9 @@ __global__ void __launch_bounds__(Lanes > 32 ? Lanes : kBlockThreads)
 }
 
 inline void check_cuda(cudaError_t status) {
-  if (status != cudaSuccess)
-    throw std::runtime_error(std::string("CUDA kernel launch: ") + cudaGetErrorString(status));
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that the next launch is not blamed for it
+  throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
 }
 
 // Scratch is shared memory. Every GPU has 48 KB for a team; more is asked of the device.

@@ -12,7 +12,7 @@ from . import _native
 
 Backend = Literal["auto", "native", "triton", "torch"]
 BACKENDS = get_args(Backend)
-TRITON_OPS = frozenset({"gram", "assembly", "contraction", "jet_activation"})
+TRITON_OPS = frozenset({"gram", "contraction", "jet_activation"})
 
 
 class Choice(NamedTuple):
@@ -45,14 +45,14 @@ def choose_backend(
     """
     check_backend(backend)
     interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
-    return _choose(op, backend, device.type, dtype, beyond_native, large, interpreted)
+    return _choose(op, backend, device, dtype, beyond_native, large, interpreted)
 
 
 @functools.lru_cache(maxsize=1024)
 def _choose(
     op: str,
     backend: Backend,
-    device_type: str,
+    device: torch.device,
     dtype: torch.dtype,
     beyond_native: str | None,
     large: bool,
@@ -64,8 +64,8 @@ def _choose(
         if dtype not in _native.SUFFIX:
             return f"the kernels take float32 or float64, got {dtype}"
         if name == "triton":
-            return _why_no_triton(op, device_type, interpreted)
-        return beyond_native or _native.why_unavailable(device_type)
+            return _why_no_triton(op, device, interpreted)
+        return beyond_native or _native.why_not_on(device)
 
     if backend != "auto":
         if reason := obstacle(backend):
@@ -73,24 +73,28 @@ def _choose(
         return Choice(backend, "requested")
 
     order: list[Backend] = ["native"]
-    if device_type == "cuda" and op in TRITON_OPS:
+    if device.type == "cuda" and op in TRITON_OPS:
         order.insert(0 if large or op == "contraction" else 1, "triton")
     passed_over = []
     for name in order:
         if (reason := obstacle(name)) is None:
-            return Choice(name, "; ".join(passed_over) or f"first choice on {device_type}")
+            return Choice(name, "; ".join(passed_over) or f"first choice on {device.type}")
         passed_over.append(reason)
-    if device_type in ("cpu", "cuda") and (missing := _native.why_unavailable(device_type)):
+    if device.type in ("cpu", "cuda") and (missing := _native.why_not_on(device)):
         _warn_once(missing)
     return Choice("torch", "; ".join(dict.fromkeys(passed_over)))
 
 
-def _why_no_triton(op: str, device_type: str, interpreted: bool) -> str | None:
+def _why_no_triton(op: str, device: torch.device, interpreted: bool) -> str | None:
     if op not in TRITON_OPS:
         return "it has no Triton kernel"
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
-    if device_type == "cuda" or (device_type == "cpu" and interpreted):
+    if device.type == "cuda":
+        if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+            return "the Triton kernels need an NVIDIA GPU of compute capability 8.0 or later"
+        return None
+    if device.type == "cpu" and interpreted:
         return None
     return "Triton needs CUDA tensors, or CPU tensors with TRITON_INTERPRET=1 set at start-up"
 

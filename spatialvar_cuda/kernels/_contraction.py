@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _native, _tiles, _twins
 from ._backend import Backend, check_backend, choose_backend
-from ._operands import ABSENT, check_leading, check_like, strided
+from ._operands import check_leading, check_like
 from ._ops import define_op, needs_grad, transforming
 
 _CPU_SLICE_UNITS = 2048  # four chunks, so that adding up the slices costs next to nothing
@@ -34,17 +34,24 @@ def contraction(
     Returns:
         ``(B, n, m(m+1)/2)``, in the order of ``torch.triu_indices(m, m)``.
     """
-    check_backend(backend)
-    check_leading("cotangents", cotangents, "nBN")
-    check_leading("left", left, "mBN")
-    check_like("left", left, (left.shape[0], *cotangents.shape[1:]), cotangents)
-    if weight is not None:
-        check_like("weight", weight, cotangents.shape[1:], cotangents)
-    if right is not None:
-        check_like("right", right, left.shape, cotangents)
+    _check(cotangents, weight, left, right, backend)
     if needs_grad(cotangents, weight, left, right) or transforming():
         return _twins.contraction(cotangents, weight, left, right)
     return _op(cotangents, weight, left, right, backend)
+
+
+def _check(
+    cotangents: Tensor, weight: Tensor | None, left: Tensor, right: Tensor | None, backend: str
+) -> None:
+    check_backend(backend)
+    check_leading("cotangents", cotangents, "nBN")
+    check_leading("left", left, "mBN")
+    _, batch, units = cotangents.shape
+    check_like("left", left, (left.shape[0], batch, units), cotangents)
+    if weight is not None:
+        check_like("weight", weight, (batch, units), cotangents)
+    if right is not None:
+        check_like("right", right, left.shape, cotangents)
 
 
 def _empty(cotangents: Tensor, weight: Tensor | None, left: Tensor, *_: object) -> Tensor:
@@ -69,32 +76,28 @@ def _run(
     else:
         slices = _tiles.contraction_slices(batch, n, m, units, device)
     shape = (batch, n, m * (m + 1) // 2)
-    out = cotangents.new_empty(shape if slices == 1 else (slices, *shape))
+    out = cotangents.new_empty(*shape) if slices == 1 else cotangents.new_empty(slices, *shape)
 
     if chosen == "triton":
         from ._triton_launch import launch_contraction
 
         launch_contraction(cotangents, weight, left, right, out, slices)
     else:
-
-        def lanes(name: str, tensor: Tensor | None, rows: int) -> tuple[int, ...]:
-            if tensor is None:
-                return ABSENT
-            address, row, sample, column = strided(
-                name, tensor, (rows, batch, units), dtype, device
-            )
-            return address, sample, row, column
-
         _native.launch(
             "contraction_" + _native.SUFFIX[dtype],
             device,
-            *lanes("cotangents", cotangents, n),
-            *lanes("weight", None if weight is None else weight[None], 1),
-            *lanes("left", left, m),
-            *lanes("right", right, m),
+            *(*_by_sample(cotangents), *_by_sample(weight), *_by_sample(left), *_by_sample(right)),
             *(out.data_ptr(), batch, n, m, units, slices),
         )
     return out if slices == 1 else out.sum(0)
+
+
+def _by_sample(tensor: Tensor | None) -> tuple[int, int, int, int]:
+    """The address, then the strides between samples, rows and units."""
+    if tensor is None:
+        return 0, 0, 0, 0
+    strides = tensor.stride()
+    return _native.address(tensor), strides[-2], strides[0], strides[-1]
 
 
 _op = define_op(
@@ -102,4 +105,5 @@ _op = define_op(
     " -> Tensor",
     _run,
     _empty,
+    _check,
 )

@@ -86,10 +86,10 @@ def spatial_covariance(
         k3 = k3.expand(batch, n, n)
     if transforming():
         check_backend(backend)
-        return _twins.assembly(jacobian, hessian.flatten(2), k1, k2, k3)
+        return _twins.assembly(jacobian, hessian, k1, k2, k3)
     if needs_grad(jacobian, hessian, k1, k2, k3):
         return _Assembly.apply(jacobian, hessian, k1, k2, k3, backend)
-    return _gram_ops.assembly(jacobian, hessian.flatten(2), k1, k2, k3, backend)
+    return _gram_ops.assembly(jacobian, hessian, k1, k2, k3, backend)
 
 
 def _check_jacobian(jacobian: Tensor) -> None:
@@ -98,7 +98,7 @@ def _check_jacobian(jacobian: Tensor) -> None:
 
 def _per_sample(name: str, scale: Tensor | float, jacobian: Tensor) -> Tensor:
     batch = jacobian.shape[0]
-    if isinstance(scale, int | float):
+    if isinstance(scale, (int, float)):
         return jacobian.new_full((batch,), scale)
     check_like(name, scale, None, jacobian)
     if scale.shape == (batch,):
@@ -114,14 +114,10 @@ def _gram(rows: Tensor, wide: bool, backend: Backend) -> Tensor:
     """The Gram matrix of ``rows``, whose trailing axes are flattened."""
     if transforming():
         check_backend(backend)
-        return _twins.gram(rows.flatten(2)).to(torch.float64 if wide else rows.dtype)
+        return _twins.gram(rows).to(torch.float64 if wide else rows.dtype)
     if needs_grad(rows):
         return _Gram.apply(rows, wide, backend)
-    return _gram_ops.gram(_flat(rows), wide, backend)
-
-
-def _flat(rows: Tensor) -> Tensor:
-    return rows if rows.dim() == 3 else rows.flatten(2)
+    return _gram_ops.gram(rows, wide, backend)
 
 
 def _term_backward(
@@ -131,19 +127,19 @@ def _term_backward(
     for_rows, for_scale = wanted
     if not (for_rows or for_scale):
         return None, None
-    # The twin serves a backward pass that is itself differentiated or batched.
-    if torch.is_grad_enabled() or transforming() or _batched(grad):
-        grad_rows, grad_scale = _twins.gram_backward(grad, _flat(rows), scale)
+    if torch.is_grad_enabled() or transforming() or _virtual(grad):
+        grad_rows, grad_scale = _twins.gram_backward(grad, rows, scale)
     else:
-        grad_rows, grad_scale = _gram_ops.gram_backward(grad, _flat(rows), scale, for_rows, backend)
-    if for_rows and rows.dim() != 3:
-        grad_rows = grad_rows.reshape(rows.shape)
+        found = _gram_ops.gram_backward(grad, rows, scale, for_rows, for_scale, backend)
+        grad_rows, grad_scale = found[0], found[-1]
     return grad_rows if for_rows else None, grad_scale if for_scale else None
 
 
-def _batched(grad: Tensor) -> bool:
-    """Whether ``autograd.grad(is_grads_batched=True)`` made this gradient."""
-    return not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(grad)
+def _virtual(grad: Tensor) -> bool:
+    """Whether autograd sent a gradient with no plain memory behind it: a batch, or a lazy zero."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch._C._functorch.is_legacy_batchedtensor(grad) or grad._is_zerotensor()
 
 
 class _Gram(torch.autograd.Function):
@@ -151,7 +147,7 @@ class _Gram(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, wide: bool, backend: Backend) -> Tensor:
         ctx.save_for_backward(rows)
         ctx.backend = backend
-        return _gram_ops.gram(_flat(rows), wide, backend)
+        return _gram_ops.gram(rows, wide, backend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -174,7 +170,7 @@ class _Assembly(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(jacobian, hessian, k1, k2)
         ctx.backend = backend
-        return _gram_ops.assembly(jacobian, hessian.flatten(2), k1, k2, k3, backend)
+        return _gram_ops.assembly(jacobian, hessian, k1, k2, k3, backend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

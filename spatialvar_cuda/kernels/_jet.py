@@ -32,6 +32,15 @@ def jet_activation(
     Returns:
         ``(m, R)`` and ``(P, R)``.
     """
+    _check(d1, d2, first, second, pairs, backend)
+    if needs_grad(d1, d2, first, second) or transforming():
+        return _twins.jet_activation(d1, d2, first, second, pairs)
+    return _op(d1, d2, first, second, pairs, backend)
+
+
+def _check(
+    d1: Tensor, d2: Tensor | None, first: Tensor, second: Tensor | None, pairs: Tensor, backend: str
+) -> None:
     check_backend(backend)
     check_leading("first", first, "mR")
     size = first.shape[1]
@@ -43,15 +52,12 @@ def jet_activation(
         check_like("d2", d2, (size,), first)
     if second is not None:
         check_like("second", second, (pairs.shape[1], size), first)
-    if needs_grad(d1, d2, first, second) or transforming():
-        return _twins.jet_activation(d1, d2, first, second, pairs)
-    return _op(d1, d2, first, second, pairs, backend)
 
 
 def _empty(
     d1: Tensor, d2: Tensor | None, first: Tensor, second: Tensor | None, pairs: Tensor, *_: object
 ) -> tuple[Tensor, Tensor]:
-    return first.new_empty(first.shape), first.new_empty(pairs.shape[1], first.shape[1])
+    return first.new_empty(*first.shape), first.new_empty(pairs.shape[1], first.shape[1])
 
 
 def _run(
@@ -74,11 +80,7 @@ def _run(
         _native.launch(
             "jet_activation_" + _native.SUFFIX[dtype],
             device,
-            _native.pointer("d1", d1, (size,), dtype, device),
-            _native.pointer("d2", d2, (size,), dtype, device),
-            _native.pointer("first", first, (m, size), dtype, device),
-            _native.pointer("second", second, (count, size), dtype, device),
-            _native.pointer("pairs", pairs, (2, count), torch.int64, device),
+            *[0 if t is None else _native.address(t) for t in (d1, d2, first, second, pairs)],
             *(out_first.data_ptr(), out_second.data_ptr(), m, count, size),
         )
     return out_first, out_second
@@ -89,4 +91,5 @@ _op = define_op(
     " str backend) -> (Tensor, Tensor)",
     _run,
     _empty,
+    _check,
 )

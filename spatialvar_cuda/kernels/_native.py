@@ -12,6 +12,7 @@ from torch import Tensor
 SUFFIX = {torch.float32: "f32", torch.float64: "f64"}
 CPU_TARGETS = ("baseline", "avx2", "avx512")
 Kernels = dict[str, Callable[..., int]]
+_CPU = torch.device("cpu")
 
 
 class Extension(NamedTuple):
@@ -55,6 +56,17 @@ def why_unavailable(device_type: str) -> str | None:
     return None
 
 
+def why_not_on(device: torch.device) -> str | None:
+    """As :func:`why_unavailable`, and also whether this GPU and its driver can load the kernels."""
+    if (reason := why_unavailable(device.type)) or device.type == "cpu":
+        return reason
+    try:
+        launch("probe", device)
+    except RuntimeError as error:
+        return f"its CUDA kernels do not load on {device} ({error})"
+    return None
+
+
 def pointer(
     name: str,
     tensor: Tensor | None,
@@ -78,17 +90,24 @@ def pointer(
         raise ValueError(f"{name} must be on {device}, got {tensor.device}.")
     if not (strided or tensor.is_contiguous()):
         raise ValueError(f"{name} must be contiguous, got strides {tensor.stride()}.")
-    address = tensor.data_ptr()
-    if tensor.is_neg() or (not address and tensor.numel()):
-        raise ValueError(f"{name} must hold its values in memory, got a lazy or fake tensor.")
-    return address
+    return address(tensor, name)
+
+
+def address(tensor: Tensor, name: str = "a tensor") -> int:
+    """The address of a tensor whose shape, dtype and device have been checked."""
+    start = tensor.data_ptr()
+    if tensor.is_neg() or (not start and tensor.numel()):
+        raise ValueError(
+            f"{name} must hold its values in memory, got a lazy or fake tensor. Pass its clone()."
+        )
+    return start
 
 
 def launch(kernel: str, device: torch.device, *args: int | float) -> int:
     """Run an exported kernel on torch's threads, or on the device's current stream."""
     loaded = extension()
-    if device.type == "cpu":
+    if device == _CPU or device.type == "cpu":  # reading `type` costs as much as the call
         return loaded.targets[loaded.cpu_target or ""][kernel](torch.get_num_threads(), 0, 0, args)
     with torch.cuda.device(device):
         stream = torch.cuda.current_stream().cuda_stream
-        return loaded.targets["cuda"][kernel](1, device.index, stream, args)
+        return loaded.targets["cuda"][kernel](1, torch.cuda.current_device(), stream, args)

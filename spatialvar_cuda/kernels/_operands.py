@@ -1,18 +1,15 @@
-"""Argument checks of the kernels' entry points, and the form in which tensors reach csrc/."""
+"""Argument checks of the kernels' entry points."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from . import _native
-
-ABSENT = (0, 0, 0, 0)
-
 
 def check_leading(name: str, tensor: Tensor, axes: str, hint: str = "") -> None:
     """Check the tensor that sets a call's dtype and device. ``axes`` has a letter for each axis."""
-    _check_type(name, tensor)
+    if not isinstance(tensor, Tensor):
+        raise _not_a_tensor(name, tensor)
     if tensor.dim() != len(axes):
         raise ValueError(
             f"{name} must have shape ({', '.join(axes)}), got {tuple(tensor.shape)}.{hint}"
@@ -29,7 +26,8 @@ def check_like(
     dtype: torch.dtype | None = None,
 ) -> None:
     """Check that a further tensor has this shape, and the dtype and device of ``leading``."""
-    _check_type(name, tensor)
+    if not isinstance(tensor, Tensor):
+        raise _not_a_tensor(name, tensor)
     if shape is not None and tensor.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}.")
     dtype = dtype or leading.dtype
@@ -41,13 +39,5 @@ def check_like(
         raise ValueError(f"{name} must be on {leading.device}, got {tensor.device}.")
 
 
-def _check_type(name: str, tensor: Tensor) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}.")
-
-
-def strided(
-    name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> tuple[int, ...]:
-    """The checked address of a tensor, then its strides."""
-    return _native.pointer(name, tensor, shape, dtype, device, True), *tensor.stride()
+def _not_a_tensor(name: str, value: object) -> TypeError:
+    return TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}.")

@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _get_tracing_state, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 _LIBRARY = torch.library.Library("spatialvar", "FRAGMENT")
-_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str})
 
 
 def tracing(*args: object) -> bool:
     """Whether something is recording or faking this call, so that no pointer may be taken."""
-    if torch.compiler.is_compiling():
-        return True
-    if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+    if is_compiling() or _len_torch_dispatch_stack() or _get_tracing_state():
         return True
     for arg in args:  # noqa: SIM110 (a generator costs more than the checks)
         if type(arg) not in _PLAIN and isinstance(arg, Tensor):
@@ -37,15 +37,29 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return False
 
 
-def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+def define_op(
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    check: Callable[..., None] | None = None,
+) -> Callable[..., Any]:
     """Register ``run`` as ``torch.ops.spatialvar.<name>`` and return a function that calls it.
 
     That function takes positional arguments, and goes through the dispatcher only while
     something is tracing. ``run`` returns fresh contiguous tensors and picks its backend itself,
     so that a traced graph does not depend on the machine that traced it.
+
+    A ``run`` that trusts its arguments comes with a ``check`` of them. The dispatcher runs that
+    first; whoever calls the returned function has done so already.
     """
+
+    def checked(*args: Any) -> Any:
+        if check is not None:
+            check(*args)
+        return run(*args)
+
     name = _LIBRARY.define(schema)
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, checked, "CompositeExplicitAutograd")
     torch.library.register_fake(f"spatialvar::{name}", fake, lib=_LIBRARY)
     op = getattr(torch.ops.spatialvar, name).default
 

@@ -58,7 +58,7 @@ def gram_kernel(
 
 
 # One program owns ROWS x STEP entries of D = (grad + grad^T) X for one sample; X is contiguous.
-# Writes scale * D if `grad_rows` is given, and its own share of <D, X> / 2 if `scale` is.
+# Writes scale * D if `grad_rows` is given, and its own share of <D, X> / 2 if `shares` is.
 @triton.jit(do_not_specialize=["n"])
 def gram_backward_kernel(
     grad_rows, shares, grad, grad_b, grad_i, grad_k, rows, length, scale, scale_b,
@@ -81,9 +81,10 @@ def gram_backward_kernel(
         pulled = tl.dot(symmetric, values, pulled, input_precision="ieee", out_dtype=pulled.dtype)
     at = (b * n + i[:, None]) * length + k[None, :]
     inside = (i < n)[:, None] & (k < length)[None, :]
-    if scale is not None:
+    if shares is not None:
         overlap = tl.where(inside, pulled * tl.load(rows + at, inside, 0.0), 0.0)
         tl.store(shares + program, tl.sum(overlap) / 2)
+    if scale is not None:
         pulled *= tl.load(scale + b * scale_b)
     if grad_rows is not None:
         tl.store(grad_rows + at, pulled, inside)

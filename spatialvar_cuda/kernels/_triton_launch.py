@@ -34,12 +34,16 @@ def launch_gram(
 
 
 def launch_gram_backward(
-    grad: Tensor, rows: Tensor, scale: Tensor | None, grad_rows: Tensor | None, grad_scale: Tensor
+    grad: Tensor,
+    rows: Tensor,
+    scale: Tensor | None,
+    grad_rows: Tensor | None,
+    grad_scale: Tensor | None,
 ) -> None:
     batch, n, length = rows.shape
     tile = _tiles.pick(_tiles.GRAM_BACKWARD, n)
     per_sample = ceil_div(n, tile.rows) * ceil_div(length, tile.step)
-    shares = None if scale is None else rows.new_empty((batch, per_sample))
+    shares = None if grad_scale is None else rows.new_empty((batch, per_sample))
     _launch(
         _triton_kernels.gram_backward_kernel,
         (batch * per_sample,),
@@ -107,12 +111,17 @@ def _span(length: int, slices: int, tile: Tile) -> int:
 def _launch(
     kernel: Any, grid: tuple[int, ...], tile: Tile, device: torch.device, *args: Any, **flags: Any
 ) -> None:
+    sizes = {"ROWS": tile.rows, "STEP": tile.step}
+    schedule = {"num_warps": tile.warps, "num_stages": tile.stages}
+    _start(kernel, grid, device, args, flags | sizes | schedule)
+
+
+def _start(
+    kernel: Any,
+    grid: tuple[int, ...],
+    device: torch.device,
+    args: tuple[Any, ...],
+    options: dict[str, Any],
+) -> None:
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        kernel[grid](
-            *args,
-            **flags,
-            ROWS=tile.rows,
-            STEP=tile.step,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-        )
+        kernel[grid](*args, **options)

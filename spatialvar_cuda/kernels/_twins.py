@@ -7,7 +7,7 @@ _CONTRACTION_ELEMENTS = 2**24  # the most that the contraction's twin holds at o
 
 
 def gram(rows: Tensor) -> Tensor:
-    rows = rows.double()
+    rows = rows.flatten(2).double()
     return rows @ rows.mT
 
 
@@ -17,10 +17,11 @@ def assembly(x: Tensor, y: Tensor, k1: Tensor, k2: Tensor, k3: Tensor) -> Tensor
 
 def gram_backward(grad: Tensor, rows: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
     """The gradients of ``scale * gram(rows)`` for ``rows`` and for ``scale``."""
+    flat = rows.flatten(2)
     with torch.autocast(rows.device.type, enabled=False):
-        pulled = (grad + grad.mT) @ rows
-    grad_scale = (pulled * rows).sum((1, 2)) / 2
-    return (pulled if scale is None else scale[:, None, None] * pulled), grad_scale
+        pulled = (grad + grad.mT) @ flat
+    grad_rows = pulled if scale is None else scale[:, None, None] * pulled
+    return grad_rows.reshape(rows.shape), (pulled * flat).sum((1, 2)) / 2
 
 
 def jet_activation(

@@ -1,0 +1,112 @@
+"""Compiles every Triton tile configuration with no GPU, and prints what the compiler made of it.
+
+    python tests/kernels/triton_report.py [--odd] [--json] [--archs 80 90] [--only NAME]
+
+The kernels go through their real launchers and Triton's real specialisation. Only the driver is
+a stand-in, which names the target. TRITON_INTERPRET must not be set.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from functools import partial
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from spatialvar_cuda.kernels import _tiles, _triton_launch
+
+
+class NamingDriver:
+    def __init__(self, arch):
+        self.arch = arch
+
+    def get_current_device(self):
+        return self.arch  # Triton keeps compiled kernels by device
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.arch, 32)
+
+
+def launches(dtype, length):
+    """``(name, launch)`` for each tile of each kernel, on rows of this length."""
+    new, run = partial(torch.empty, dtype=dtype), _triton_launch
+    sizes = [tile.rows for tile in _tiles.GRAM]
+    for n in [*sizes, 2 * sizes[-1]]:
+        out, rest = new(2, n, n), (new(2, n, length), new(2), new(2), new(2, n, n))
+        yield f"assembly n={n}", partial(run.launch_gram, out, rest[0], rest)
+    yield "gram n=32", partial(run.launch_gram, new(2, 32, 32).double(), new(2, 32, length))
+    for n in (tile.rows for tile in _tiles.GRAM_BACKWARD):
+        tensors = new(2, n, n), new(2, n, length), new(2), new(2, n, length), new(2)
+        yield f"gram_backward n={n}", partial(run.launch_gram_backward, *tensors)
+    for n in (tile.rows for tile in _tiles.CONTRACTION):
+        left = new(16, 2, length)
+        for sides, right in [(1, None), (2, left)]:
+            tensors = new(n, 2, length), new(2, length), left, right, new(2, n, 136)
+            yield f"contraction n={n} sides={sides}", partial(run.launch_contraction, *tensors, 1)
+    first, second, pairs = new(2, length), new(3, length), torch.triu_indices(2, 2)
+    tensors = new(length), new(length), first, second, pairs, first, second
+    yield "jet_activation", partial(run.launch_jet, *tensors)
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.check_output(command, text=True)
+    ptx = kernel.asm["ptx"]
+    loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx)
+    widths = [int(count or 1) * int(bits) // 8 for count, bits in loads]
+    widths += [int(size, 16) for size in re.findall(r"cp\.async\.c[ag].*\], (0x\w+)", ptx)]
+    matrix = re.search(r"\b(wgmma|mma)\.(?:mma_async\.)?sync\.aligned\.(\w+)\S*\.(tf32|f64)", ptx)
+    return {
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "shared_bytes": kernel.metadata.shared,
+        "widest_load": max(widths),
+        "matrix": ".".join(matrix.groups()) if matrix else "",
+    }
+
+
+def compile_all(archs, length, only):
+    compiled = []
+
+    def compile_only(kernel, grid, device, args, options):
+        compiled.append(kernel.warmup(*args, grid=grid, **options))
+
+    _triton_launch._start = compile_only
+    for arch in archs:
+        triton.runtime.driver.set_active(NamingDriver(arch))
+        for dtype in (torch.float32, torch.float64):
+            for name, launch in launches(dtype, length):
+                if only in name:
+                    launch()
+                    yield {"kernel": name, "arch": arch, "dtype": str(dtype)[6:]} | resources(
+                        compiled.pop()
+                    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--archs", type=int, nargs="+", default=[80, 90])
+    parser.add_argument("--odd", action="store_true", help="rows that start at unaligned addresses")
+    parser.add_argument("--only", default="", help="kernels whose name holds this")
+    parser.add_argument("--json", action="store_true", help="one JSON object a line")
+    args = parser.parse_args()
+    for index, row in enumerate(compile_all(args.archs, 255 if args.odd else 256, args.only)):
+        if args.json:
+            print(json.dumps(row))
+            continue
+        for cells in [row.keys()] * (index == 0) + [row.values()]:
+            print("{:26}{:>5}{:>9}{:>10}{:>14}{:>13}{:>12}  {}".format(*cells), flush=True)
+
+
+if __name__ == "__main__":
+    main()
