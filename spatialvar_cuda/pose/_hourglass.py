@@ -86,11 +86,14 @@ class _Stack(nn.Module):
             scales.append(x)
             skipped.append(skip(x))
             x = down(F.max_pool2d(x, 2))
-        x = self.bottleneck(x)
-        for up in self.up:
-            x = skipped.pop() + F.interpolate(up(x), scale_factor=2.0, mode="nearest")
+        return *self.decode(self.bottleneck(x), skipped), scales
+
+    def decode(self, x: Tensor, skipped: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Heatmaps and features from the narrowest vector and the skips, finest first."""
+        for up, skip in zip(self.up, reversed(skipped), strict=True):
+            x = skip + F.interpolate(up(x), scale_factor=2.0, mode="nearest")
         features = self.features(x)
-        return self.heatmaps(features), features, scales
+        return self.heatmaps(features), features
 
 
 class StackedHourglass(nn.Module):

@@ -153,7 +153,7 @@ def _people(
     if not present.all() and not (skip_missing and present.any()):
         hint = " To go on without them, pass skip_missing (--skip-missing)." * bool(present.any())
         raise PoseDataError(
-            f"The image {people.images[present.argmin()]} is missing. In all, "
+            f"The image {people.images[int(present.argmin())]} is missing. In all, "
             f"{(~present).sum()} of {len(people)} people have no image.{hint}"
         )
     return people[present]
