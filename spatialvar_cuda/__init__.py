@@ -1,5 +1,6 @@
 """A full covariance per sample for any PyTorch regression model."""
 
+from . import _pytree  # noqa: F401
 from ._expansion import Expansion
 from ._gaussian import Gaussian
 from ._heads import CholeskyHead, DiagonalHead, PropagationHead, SpatialVarianceHead

@@ -1,6 +1,8 @@
 """Argument checks shared by the distribution, the losses and the metric."""
 
 import math
+from collections.abc import Sequence
+from numbers import Real
 from typing import Literal
 
 import torch
@@ -38,6 +40,67 @@ def as_target(name: str, value: Tensor, mean: Tensor) -> Tensor:
     return value
 
 
+def as_mean(mean: Tensor) -> Tensor:
+    mean = as_real("mean", mean)
+    if mean.ndim == 0 or mean.shape[-1] == 0:
+        raise ValueError(f"mean must have shape (B, n) with n >= 1, got {tuple(mean.shape)}.")
+    return mean
+
+
+def per_row(name: str, value: Tensor, mean: Tensor, tail: tuple[int, ...]) -> Tensor:
+    """``value`` broadcast to ``(*batch, *tail)``, where ``mean`` is ``(*batch, n)``."""
+    value = as_real(name, value, mean.device)
+    *batch, _ = mean.shape
+    shape = (*batch, *tail)
+    if value.shape == shape:
+        return value
+    lead = value.ndim - len(tail)
+    sizes = zip(value.shape[:lead][::-1], batch[::-1], strict=False)
+    fits = 0 <= lead <= len(batch) and all(size in (1, full) for size, full in sizes)
+    if not fits or value.shape[lead:] != tail:
+        raise ValueError(
+            f"{name} must have shape {shape} for a mean of shape {tuple(mean.shape)}, "
+            f"got {tuple(value.shape)}."
+        )
+    return value.expand(shape)
+
+
+def per_target(name: str, value: Tensor | float, mean: Tensor, size: int) -> Tensor:
+    """A number or a tensor as float64 ``(*batch, size)``."""
+    if isinstance(value, Real):
+        value = mean.new_full((), float(value), dtype=torch.float64)
+    value = as_real(name, value)  # type: ignore[arg-type]
+    if value.ndim == 0 or value.shape[-1] == 1:
+        value = value.expand(*value.shape[:-1], size)
+    return per_row(name, value, mean, (size,)).double()
+
+
+def read_targets(
+    name: str, value: Tensor, mask: Tensor | None, mean: Tensor, output_shape: Sequence[int] | None
+) -> Tensor:
+    """``value`` as ``(..., n)``, which broadcasts with ``mean``, with NaN where it is unobserved.
+
+    It may come with each sample shaped as ``output_shape``.
+    """
+    value = as_target(name, value, mean)
+    if value.shape != mean.shape:
+        *batch, n = mean.shape
+        sizes = zip(value.shape[-2::-1], batch[::-1], strict=False)
+        shaped = output_shape is not None and value.shape == (*batch, *output_shape)
+        if shaped or (n == 1 and value.shape == tuple(batch)):
+            value = value.reshape(mean.shape)
+        elif value.shape[-1:] != (n,) or not all(a in (1, b) or b == 1 for a, b in sizes):
+            raise ValueError(
+                f"{name} must have the mean's shape, {tuple(mean.shape)}, got {tuple(value.shape)}."
+            )
+    return value if mask is None else apply_mask(value, mask)
+
+
+def check_group_size(group_size: int, n: int) -> None:
+    if not isinstance(group_size, int) or group_size < 1 or n % group_size:
+        raise ValueError(f"group_size must be a divisor of n = {n}, got {group_size!r}.")
+
+
 def apply_mask(target: Tensor, mask: Tensor | None) -> Tensor:
     """``target`` ``(..., n)`` with NaN wherever ``mask`` is False.
 
@@ -66,12 +129,6 @@ def reads_values(tensor: Tensor, validate_args: bool | None) -> bool:
     return (tensor.is_cpu if validate_args is None else validate_args) and not is_traced()
 
 
-def reduce_rows(values: Tensor, target: Tensor, reduction: Reduction) -> Tensor:
-    """Reduce one value per row, which is 0 for a row of ``target`` with nothing observed."""
-    if reduction == "none":
-        return values
-    if reduction == "sum":
-        return values.sum()
-    if reduction == "mean":
-        return values.sum() / (target == target).any(-1).sum().clamp(min=1)
-    raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}.")
+def check_reduction(reduction: Reduction) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}.")

@@ -215,7 +215,7 @@ class PropagationHead(nn.Module):
 
     def forward(self, point: Tensor, *extras: Any) -> Coefficients:
         """``(1, ½, factor)`` for each row of ``point``."""
-        ones = point.new_ones(len(point))
+        ones = point.new_ones(point.shape[0])
         return ones, ones / 2, self.factor
 
 

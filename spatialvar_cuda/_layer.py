@@ -13,7 +13,7 @@ from ._expansion import Expansion, concatenate, take_rows
 from ._gaussian import Gaussian
 from ._heads import SpatialVarianceHead
 from ._statistics import centre_and_spread
-from .kernels._gaussian_faults import refuse_values
+from .kernels._gaussian_faults import refuse_infinite_targets, refuse_values
 from .taylor import Options, capture_point, evaluating, taylor_terms
 
 Model = Callable[..., Any]
@@ -118,7 +118,7 @@ class SpatialVariance(nn.Module):
             )
         if self._order < 2:
             k2 = None
-        dist = Gaussian.from_terms(
+        return Gaussian.from_terms(
             x.mean,
             k1,
             None if k1 is None else x.jacobian_gram,
@@ -126,13 +126,11 @@ class SpatialVariance(nn.Module):
             None if k2 is None else x.hessian_gram,
             factor,
             extras=x.extras,
+            output_shape=x.output_shape,
             # The Gaussian has no Triton kernel, so that choice concerns the terms alone.
             backend="auto" if self.options.backend == "triton" else self.options.backend,
             validate_args=self.validate_args,
         )
-        if x.output_shape is not None:
-            dist._output_shape = x.output_shape
-        return dist
 
     @torch.no_grad()
     def precompute(
@@ -291,7 +289,7 @@ class SpatialVariance(nn.Module):
         if rows == 0:
             raise ValueError("initialize needs at least one row, got none.")
         y = apply_mask(_flatten(y, self.out_features), mask)
-        refuse_values("y", y, y.isinf(), "finite, or NaN where unobserved")
+        refuse_infinite_targets("y", y)
         return y
 
 

@@ -9,9 +9,9 @@ All take ``mean`` and ``target`` of shape ``(B, n)``. A target that is NaN, or F
 import torch
 from torch import Tensor
 
-from ._arguments import Reduction, apply_mask, as_real, as_target, reads_values, reduce_rows
+from ._arguments import Reduction, as_mean, check_reduction, per_row, read_targets, reads_values
 from ._gaussian import Gaussian, as_gaussian
-from .kernels._gaussian_faults import refuse_values
+from .kernels._gaussian_faults import refuse_infinite_targets, refuse_values
 from .kernels._gaussian_twin import LOG_2PI, poison
 
 
@@ -29,8 +29,8 @@ def gaussian_nll(
         covariance: ``(B, n, n)`` or ``(n, n)``, or a ``Gaussian`` whose Σ is used unrounded.
     """
     dist = as_gaussian(mean, covariance)
-    target = dist._target("target", target, mask)
-    return reduce_rows(-dist.log_prob(target), target, reduction)
+    target = dist._targets("target", target, mask)
+    return _reduce(-dist._score("log_prob", "target", target), target, reduction)
 
 
 def faithful_loss(
@@ -47,10 +47,10 @@ def faithful_loss(
         covariance: As for ``gaussian_nll``.
     """
     dist = as_gaussian(mean, covariance)
-    target = dist._target("target", target, mask)
-    nll = -as_gaussian(dist.mean.detach(), dist).log_prob(target)
+    target = dist._targets("target", target, mask)
+    nll = -as_gaussian(dist.mean.detach(), dist)._score("log_prob", "target", target)
     residual = torch.where(target.isnan(), 0.0, target - dist.mean)
-    return reduce_rows(nll + residual.square().sum(-1) / 2, target, reduction)
+    return _reduce(nll + residual.square().sum(-1) / 2, target, reduction)
 
 
 def diagonal_nll(
@@ -64,7 +64,7 @@ def diagonal_nll(
     """``gaussian_nll`` for a diagonal Σ.
 
     Args:
-        variance: ``(B, n)``, positive.
+        variance: ``(B, n)`` or ``(n,)``, positive.
     """
     return beta_nll(mean, variance, target, beta=0.0, mask=mask, reduction=reduction)
 
@@ -81,23 +81,17 @@ def beta_nll(
     """Each target's NLL weighted by its detached ``variance ** beta`` (Seitzer et al., 2022).
 
     Args:
-        variance: ``(B, n)``, positive.
+        variance: ``(B, n)`` or ``(n,)``, positive.
         beta: 0 gives ``diagonal_nll``; 1 gives the mean the gradients of the squared error.
     """
     if not 0 <= beta < float("inf"):
         raise ValueError(f"beta must be a finite number, 0 or more, got {beta!r}.")
-    mean = as_real("mean", mean)
-    variance = as_real("variance", variance, mean.device)
-    target = as_target("target", target, mean)
-    for name, value in (("variance", variance), ("target", target)):
-        if value.shape != mean.shape:
-            raise ValueError(
-                f"{name} must have the mean's shape, {tuple(mean.shape)}, got {tuple(value.shape)}."
-            )
-    target = apply_mask(target, mask)
+    mean = as_mean(mean)
+    variance = per_row("variance", variance, mean, (mean.shape[-1],))
+    target = read_targets("target", target, mask, mean, None)
     hidden = target.isnan()
     residual = (target - mean).masked_fill(hidden, 0.0)
-    variance = variance.masked_fill(hidden, 1.0)
+    variance = torch.where(hidden, 1.0, variance)
     terms = (residual.square() / variance + variance.log() + LOG_2PI).masked_fill(hidden, 0.0)
     if beta:
         terms = terms * variance.detach() ** beta
@@ -107,7 +101,16 @@ def beta_nll(
         loss = loss * poison(finite)
     elif not finite.all():
         refuse_values("mean", mean, ~mean.isfinite(), "finite")
-        refuse_values("target", target, target.isinf(), "finite, or NaN where unobserved")
+        refuse_infinite_targets("target", target)
         positive = variance.isfinite() & (variance > 0)
         refuse_values("variance", variance, ~positive, "positive and finite")
-    return reduce_rows(loss, target, reduction)
+    return _reduce(loss, target, reduction)
+
+
+def _reduce(losses: Tensor, target: Tensor, reduction: Reduction) -> Tensor:
+    check_reduction(reduction)
+    if reduction == "none":
+        return losses
+    if reduction == "sum":
+        return losses.sum()
+    return losses.sum() / (target == target).any(-1).expand_as(losses).sum().clamp(min=1)

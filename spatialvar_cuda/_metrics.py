@@ -2,8 +2,10 @@
 
 from torch import Tensor
 
-from ._arguments import Reduction
+from ._arguments import Reduction, check_group_size, check_reduction
 from ._gaussian import Gaussian, as_gaussian
+
+_OPS = {"none": "cmae_rows", "sum": "cmae_sum", "mean": "cmae_mean"}
 
 
 def cmae(
@@ -29,19 +31,8 @@ def cmae(
         reduction: ``"none"`` gives each row's mean over its observed groups, ``(B,)``. A row with
             nothing observed is NaN there, and does not count in ``"mean"`` and ``"sum"``.
     """
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}.")
+    check_reduction(reduction)
     dist = as_gaussian(mean, covariance)
-    target = dist._target("target", target, mask)
-    errors = dist.conditional_errors(target, group_size)
-    # Count by the targets, not by the errors: the NaN of a failed row must reach the result.
-    seen = target == target
-    if dist._known is not None:
-        seen = seen & ~dist.known
-    seen = seen.unflatten(-1, (errors.shape[-1], group_size)).any(-1)
-    counts = seen.sum(-1)
-    totals = errors.where(seen, 0.0).sum(-1)
-    if reduction == "none":
-        return totals / counts
-    total = (totals / counts.clamp(min=1)).sum()
-    return total if reduction == "sum" else total / counts.count_nonzero()
+    check_group_size(group_size, dist.mean.shape[-1])
+    moments, target, _ = dist._align("target", dist._targets("target", target, mask))
+    return dist._evaluate(_OPS[reduction], moments, target, "target", group_size)[0]

@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .kernels import _gaussian as ops
-from .kernels._gaussian_twin import Parts
+from ._gaussian import Gaussian
 
 # An entry is a gross outlier beyond _REACH times its column's _QUANTILE of magnitudes. For normal
 # data that is 14 standard deviations, so heavy tails stay in.
@@ -51,8 +50,7 @@ def second_moment(residuals: Tensor) -> Tensor:
     for _ in range(_EM_STEPS if partial.any() else 1):
         total = complete
         for rows in unit[partial].split(max(1, _EM_ELEMENTS // n**2)):
-            prior = Parts((moment + 1e-9 * eye).expand(len(rows), n, n))
-            filled, spread = ops.condition(torch.zeros_like(rows), rows, prior, "auto", True)
-            total = total + filled.T @ filled + spread.sum(0)
+            filled = Gaussian(torch.zeros_like(rows), moment + 1e-9 * eye).condition(rows)
+            total = total + filled.mean.T @ filled.mean + filled.covariance_float64.sum(0)
         moment = torch.lerp(total / max(count, 1), eye, shrinkage)
     return moment * scale[:, None] * scale

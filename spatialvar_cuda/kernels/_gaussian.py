@@ -1,32 +1,177 @@
-"""The Gaussian ops. ``check`` raises for a failed sample, which otherwise comes out as NaN."""
+"""The Gaussian ops: their choice of backend, their registration and their gradients."""
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
 from torch import Tensor
 
+from . import _gaussian_launch as native
 from . import _gaussian_twin as twin
+from ._backend import choose_backend
 from ._gaussian_faults import first_row, is_traced, raise_fault
+from ._gaussian_launch import Inputs
 from ._gaussian_twin import Parts
+from ._ops import define_op, needs_grad, transforming
+
+_INPUTS = (
+    "Tensor mean, Tensor target, Tensor? covariance, Tensor? k1, Tensor? jacobian_gram, "
+    "Tensor? k2, Tensor? hessian_gram, Tensor? factor"
+)
 
 
-def log_prob(mean: Tensor, target: Tensor, parts: Parts, backend: str, check: bool) -> Tensor:
-    out = twin.log_prob(mean, target, parts)
-    if check and not is_traced() and out.isnan().any():
-        raise_fault(mean, target, parts, first_row(out.isnan()))
-    return out
+def evaluate(
+    op: str,
+    mean: Tensor,
+    target: Tensor,
+    parts: Parts,
+    whole: bool,
+    backend: str,
+    check: str | None,
+    group_size: int = 1,
+) -> Sequence[Tensor]:
+    """Run one of ``OPS`` as ``_gaussian_twin.forward`` specifies, differentiably.
+
+    Args:
+        check: With None a failed sample comes out as NaN. Otherwise it raises, and this is what
+            the error calls ``target``.
+    """
+    inputs = (mean, target, *parts)
+    settings = (whole, group_size, backend, check)
+    differentiated = needs_grad(*inputs)
+    if backend == "torch" or transforming():
+        return _run_twin(op, inputs, *settings)
+    # An exported graph keeps to PyTorch's own ops, so that it runs without this package.
+    if torch.compiler.is_compiling() and (
+        torch.compiler.is_exporting() or op == "assemble" or (differentiated and op != "log_prob")
+    ):
+        return _run_twin(op, inputs, *settings)
+    if not differentiated:
+        return _FORWARD[op](*inputs, *settings)
+    if op == "log_prob":
+        return (_LogProb.apply(settings, *inputs),)
+    return _TwinBackward.apply(op, settings, *inputs)
 
 
-def conditional_errors(
-    mean: Tensor, target: Tensor, parts: Parts, group_size: int, backend: str, check: bool
-) -> Tensor:
-    out = twin.conditional_errors(mean, target, parts, group_size)
-    if check and out.isnan().any():
-        log_prob(mean, target, parts, backend, check)
-    return out
+def _is_native(backend: str, mean: Tensor, factor: Tensor | None) -> bool:
+    beyond = native.beyond_limits(mean, factor)
+    choice = choose_backend("gaussian", backend, mean.device, mean.dtype, beyond_native=beyond)
+    return choice.name == "native"
 
 
-def condition(
-    mean: Tensor, target: Tensor, parts: Parts, backend: str, check: bool
-) -> tuple[Tensor, Tensor]:
-    out = twin.condition(mean, target, parts)
-    if check and not is_traced() and out[0].isnan().any():
-        raise_fault(mean, target, parts, first_row(out[0].isnan()))
-    return out
+def _run_twin(
+    op: str, inputs: Inputs, whole: bool, group_size: int, backend: str, check: str | None
+) -> list[Tensor]:
+    mean, target, *parts = inputs
+    results = twin.forward(op, mean, target, Parts(*parts), whole, group_size)
+    if check and not is_traced() and results[0].isnan().any():
+        _raise_if_failed(inputs, whole, "torch", check)
+    return results
+
+
+def _run(op: str, *args: Any) -> list[Tensor]:
+    inputs = args[:8]
+    whole, group_size, backend, check = args[8:]
+    if not _is_native(backend, args[0], args[7]):
+        return _fresh(_run_twin(op, inputs, *args[8:]))
+    results, failed = native.forward(op, inputs, whole, group_size)
+    if check and (failed or (not args[0].is_cpu and results[0].isnan().any())):
+        _raise_if_failed(inputs, whole, backend, check)
+    return results
+
+
+def _raise_if_failed(inputs: Inputs, whole: bool, backend: str, name: str) -> None:
+    # Some ops give NaN where nothing is observed. log_prob gives it only for a failure.
+    with torch.no_grad():
+        failed = _run("log_prob", *inputs, whole, 1, backend, None)[0].isnan()
+    if failed.any():
+        raise_fault(inputs[0], inputs[1], Parts(*inputs[2:]), first_row(failed), name)
+
+
+def _run_backward(upstream: Tensor, *args: Any) -> list[Tensor]:
+    whole, wanted, backend = args[8:]
+    if _is_native(backend, args[0], args[7]):
+        return native.backward(upstream, args[:8], whole, wanted)
+    return _fresh(twin.backward(upstream, args[0], args[1], Parts(*args[2:8]), whole, wanted))
+
+
+def _fresh(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+
+
+_FORWARD = {
+    op: define_op(
+        f"gaussian_{op}({_INPUTS}, bool whole, int group_size, str backend, str? check) "
+        "-> Tensor[]",
+        partial(_run, op),
+        partial(lambda op, *args: native.empty_results(op, args[0], args[9]), op),
+    )
+    for op in native.OPS
+}
+_BACKWARD = define_op(
+    f"gaussian_log_prob_backward(Tensor upstream, {_INPUTS}, bool whole, bool[] wanted, "
+    "str backend) -> Tensor[]",
+    _run_backward,
+    lambda upstream, *args: native.empty_gradients(args[:8], args[9]),
+)
+
+
+def _scatter(grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
+    each = iter(grads)
+    return [next(each) if want else None for want in wanted]
+
+
+class _LogProb(torch.autograd.Function):
+    """Both passes are fused. Higher derivatives come from the twin of the backward kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, settings: tuple[Any, ...], *inputs: Tensor | None) -> Tensor:
+        ctx.settings = settings
+        ctx.save_for_backward(*inputs)
+        return _FORWARD["log_prob"](*inputs, *settings)[0]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        whole, _, backend, _ = ctx.settings
+        inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        if not torch.compiler.is_compiling() and (
+            torch.is_grad_enabled()
+            or transforming()
+            or torch._C._functorch.is_legacy_batchedtensor(upstream)
+        ):
+            grads = twin.backward(upstream, inputs[0], inputs[1], Parts(*inputs[2:]), whole, wanted)
+        else:
+            grads = _BACKWARD(upstream, *inputs, whole, wanted, backend)
+        return None, *_scatter(grads, wanted)
+
+
+class _TwinBackward(torch.autograd.Function):
+    """For the ops that are seldom differentiated: a fused forward, and autograd on the twin."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, op: str, settings: tuple[Any, ...], *inputs: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        ctx.op, ctx.settings = op, settings
+        ctx.save_for_backward(*inputs)
+        return tuple(_FORWARD[op](*inputs, *settings))
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        wanted, again = ctx.needs_input_grad[2:], torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Views, so that an input computed from another is not differentiated through.
+            inputs = [
+                None if value is None else value.view_as(value) for value in ctx.saved_tensors
+            ]
+            results = _run_twin(ctx.op, inputs, *ctx.settings[:3], None)
+        live = [pair for pair in zip(results, upstream, strict=True) if pair[0].requires_grad]
+        if not live:
+            return (None,) * len(ctx.needs_input_grad)
+        outputs, weights = zip(*live, strict=True)
+        sources: list[Any] = [value for value, want in zip(inputs, wanted, strict=True) if want]
+        grads = torch.autograd.grad(
+            outputs, sources, weights, create_graph=again, allow_unused=True
+        )
+        return None, None, *_scatter(grads, wanted)

@@ -9,7 +9,7 @@ from . import _gaussian_twin as twin
 
 
 def is_traced() -> bool:
-    """Whether tensors may have no values to read: under a compiler or a ``torch.func`` transform."""
+    """Whether tensors may have no values to read: under a compiler or ``torch.func``."""
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
@@ -26,26 +26,27 @@ def refuse_values(name: str, tensor: Tensor, bad: Tensor, expected: str) -> None
         )
 
 
-def raise_fault(
-    mean: Tensor, target: Tensor | None, parts: twin.Parts, row: int, name: str = "target"
-) -> NoReturn:
-    """Raise the ``ValueError`` that names what is wrong with sample ``row``."""
+def refuse_infinite_targets(name: str, target: Tensor) -> None:
+    refuse_values(name, target, target.isinf(), "finite, or NaN where unobserved")
+
+
+def raise_fault(mean: Tensor, target: Tensor, parts: twin.Parts, row: int, name: str) -> NoReturn:
+    """Raise the error that says what is wrong with ``row``, calling the target ``name``."""
     refuse_values("mean", mean, ~mean.isfinite(), "finite")
-    if target is not None:
-        refuse_values(name, target, target.isinf(), "finite, or NaN where unobserved")
+    refuse_infinite_targets(name, target)
     for field, part in zip(parts._fields, parts, strict=True):
         if part is not None:
             refuse_values(field, part, ~part.isfinite(), "finite")
     sample = twin.Parts(*(None if p is None else p.detach()[row : row + 1].cpu() for p in parts))
-    covariance = twin.assemble(sample)[0]
-    variance = covariance.diagonal()
-    gap = (covariance - covariance.mT).abs()
-    if (gap.square() > twin.ASYMMETRY**2 * (variance[:, None] * variance).abs()).any():
+    covariance = twin.assemble(sample)
+    if not covariance.isfinite().all():
+        raise ValueError(f"covariance must be finite, but the terms of row {row} overflow float64.")
+    if not twin.is_symmetric(covariance):
         raise ValueError(
             f"covariance must be symmetric, but row {row} differs from its transpose by "
-            f"{gap.max():.3g}. If it is a factor L, pass L @ L.mT."
+            f"{(covariance - covariance.mT).abs().max():.3g}. If it is a factor L, pass L @ L.mT."
         )
-    eigenvalues = torch.linalg.eigvalsh(covariance)
+    eigenvalues = torch.linalg.eigvalsh(covariance[0])
     raise ValueError(
         f"covariance must be positive definite, but row {row} has eigenvalues from "
         f"{eigenvalues[0]:.3g} to {eigenvalues[-1]:.3g}. Build it in float64, or add a floor to "

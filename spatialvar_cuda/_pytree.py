@@ -1,0 +1,49 @@
+"""Makes ``Gaussian`` a pytree, so that export, DDP and ``torch.func`` find the tensors in it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch.utils import _pytree as pytree
+
+from ._gaussian import Gaussian, _build
+from ._moments import Moments
+from .kernels._gaussian_twin import Parts
+
+# The context is saved with an exported program, as JSON.
+_FORMAT = 1
+
+
+def _flatten(dist: Gaussian) -> tuple[list[Any], list[Any]]:
+    mean, parts, known, given = dist._moments
+    fields = {"mean": mean, **parts._asdict(), "known": known, "extras": dist.extras}
+    present = {name: value for name, value in fields.items() if value is not None}
+    backend, validate_args, shape = dist._settings
+    settings = [backend, validate_args, None if shape is None else list(shape)]
+    return list(present.values()), [_FORMAT, list(present), given, *settings]
+
+
+def _flatten_with_keys(dist: Gaussian) -> tuple[list[Any], list[Any]]:
+    values, context = _flatten(dist)
+    return list(zip(map(pytree.GetAttrKey, context[1]), values, strict=True)), context
+
+
+def _unflatten(values: Iterable[Any], context: list[Any]) -> Gaussian:
+    if context[0] != _FORMAT:
+        raise ValueError(
+            f"This Gaussian has format {context[0]}, but this version reads {_FORMAT}."
+        )
+    _, names, given, backend, validate_args, shape = context
+    fields = dict(zip(names, values, strict=True))
+    parts = Parts(*map(fields.get, Parts._fields))
+    moments = Moments(fields["mean"], parts, fields.get("known"), given)
+    settings = (backend, validate_args, None if shape is None else tuple(shape))
+    return _build(moments, settings, fields["extras"])
+
+
+pytree.register_pytree_node(
+    Gaussian,
+    _flatten,
+    _unflatten,
+    serialized_type_name="spatialvar_cuda.Gaussian",
+    flatten_with_keys_fn=_flatten_with_keys,
+)
