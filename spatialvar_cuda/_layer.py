@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,11 +11,10 @@ from ._arguments import apply_mask, as_real, as_target, reads_values
 from ._expansion import Expansion, concatenate, take_rows
 from ._gaussian import Gaussian
 from ._heads import SpatialVarianceHead
+from ._model import Model, call_and_capture, call_model, check_batch, flatten_rows
 from ._statistics import centre_and_spread
 from .kernels._gaussian_faults import refuse_infinite_targets, refuse_values
-from .taylor import Options, capture_point, evaluating, taylor_terms
-
-Model = Callable[..., Any]
+from .taylor import Options, evaluating, taylor_terms
 
 
 class SpatialVariance(nn.Module):
@@ -82,7 +80,12 @@ class SpatialVariance(nn.Module):
         # them per standard deviation, which `initialize` measures, removes that.
         variance = None
         if input_covariance is not None:
-            self._check_input_covariance(input_covariance, None)
+            shapes = (in_features,), (in_features, in_features)
+            if as_real("input_covariance", input_covariance).shape not in shapes:
+                raise ValueError(
+                    f"input_covariance must have shape {shapes[0]} or {shapes[1]}, "
+                    f"got {tuple(input_covariance.shape)}. Pass one per sample to the call."
+                )
             input_covariance = input_covariance.detach().to(like.device, copy=True)
         elif self._order and hasattr(head, "initialize"):
             variance = torch.ones(in_features, device=like.device, dtype=dtype)
@@ -112,12 +115,15 @@ class SpatialVariance(nn.Module):
                 f"head must return (k1, k2, factor), got {type(coefficients).__name__}."
             )
         k1, k2, factor = coefficients
-        if k1 is not None and x.jacobian_gram is None:
-            raise ValueError(
-                "The head returned k1, but the terms were computed for a head of order 0."
-            )
         if self._order < 2:
             k2 = None
+        if (k1 is not None and x.jacobian_gram is None) or (
+            k2 is not None and x.hessian_gram is None
+        ):
+            raise ValueError(
+                "The head weighs a term that was not computed. Check the head's `order`, and "
+                "that an Expansion comes from a layer of the same order."
+            )
         return Gaussian.from_terms(
             x.mean,
             k1,
@@ -179,6 +185,8 @@ class SpatialVariance(nn.Module):
         start = getattr(self.head, "initialize", None)
         if start is None:
             raise TypeError(f"The head, a {type(self.head).__name__}, has no initialize method.")
+        if not isinstance(x, Expansion):
+            check_batch(x)
         y = self._check_targets(y, len(x), mask)
         if len(y) > max_rows:
             order = torch.randperm(len(y), generator=torch.Generator().manual_seed(0), device="cpu")
@@ -207,39 +215,27 @@ class SpatialVariance(nn.Module):
 
     def _run(self, x: Tensor, context: tuple[Any, ...]) -> Expansion:
         """One call of the model: the mean, the extras and the point of expansion."""
-        _check_batch(x)
-        at = self.options.at
+        check_batch(x)
+        rows, at = x.shape[0], self.options.at
+        name = "x" if at is None else f"The output of {at!r}"
         if at is None:
-            self._check_size("x", x, len(x), "in_features")
-        # The model gets a copy, since it may work in place on its input.
-        if at is None:
-            output, point = self.model(x.clone(), *context), x
-        elif self.proxy is None:
-            with capture_point(self.model, at) as seen:
-                output = self.model(x.clone(), *context)
-            point = seen.point
+            point = flatten_rows(name, x, rows, "in_features", self.in_features)
+            output = call_model(self.model, x, context)
         else:
-            output = self.model(x.clone(), *context)
-            with evaluating(self.proxy), capture_point(self.proxy, at) as seen:
-                self.proxy(x.clone(), *context)
-            point = seen.point
+            output, point = call_and_capture(self.model, self.proxy, at, x, context)
+            point = flatten_rows(name, point, rows, "in_features", self.in_features)
         mean, *extras = output if isinstance(output, tuple | list) else (output,)
         if not isinstance(mean, Tensor):
             raise TypeError(
                 f"model must return a tensor or (mean, *extras), got {type(mean).__name__}."
             )
-        self._check_size("The model's output", mean, len(x), "out_features")
-        if at is not None:
-            self._check_size(f"The output of {at!r}", point, len(x), "in_features")
+        flat = flatten_rows("The model's output", mean, rows, "out_features", self.out_features)
         if reads_values(x, self.validate_args) and not math.isfinite(point.detach().sum()):
-            name = "x" if at is None else f"The output of {at!r}"
+            if at is not None:
+                refuse_values("x", x, ~x.isfinite(), "finite")
             refuse_values(name, point, ~point.isfinite(), "finite")
-        return Expansion(
-            as_real("The model's output", _flatten(mean, self.out_features)),
-            _flatten(point, self.in_features),
-            extras=tuple(extras),
-            output_shape=tuple(mean.shape[1:]),
-        )
+        flat = as_real("The model's output", flat)
+        return Expansion(flat, point, None, None, tuple(extras), tuple(mean.shape[1:]))
 
     def _expand(self, x: Tensor, context: tuple[Any, ...], noise: Tensor | None) -> Expansion:
         run = self._run(x, context)
@@ -247,8 +243,6 @@ class SpatialVariance(nn.Module):
             return run
         if noise is None:
             noise = self.input_covariance
-        else:
-            self._check_input_covariance(noise, len(x))
         source = self.model if self.proxy is None else self.proxy
         metric = self.input_variance if noise is None else noise
         shifts = self._order == 2 and noise is not None
@@ -260,54 +254,21 @@ class SpatialVariance(nn.Module):
                 f"proxy must have the model's {self.out_features} outputs, "
                 f"got {jacobian_gram.shape[1]}."
             )
-        mean = run.mean
-        if shifts and trace is not None:
-            mean = (mean + trace / 2).to(mean.dtype)
+        mean = run.mean if trace is None else (run.mean + trace / 2).to(run.mean.dtype)
         second = hessian_gram if self._order == 2 else None
         return Expansion(mean, run.point, jacobian_gram, second, run.extras, run.output_shape)
 
-    def _check_size(self, what: str, value: Tensor, rows: int, name: str) -> None:
-        size = getattr(self, name)
-        if value.ndim == 0 or value.shape[0] != rows or math.prod(value.shape[1:]) != size:
-            raise ValueError(
-                f"{what} must have shape (B, ...) with {name} = {size} numbers per sample, "
-                f"got {tuple(value.shape)} for B = {rows}."
-            )
-
-    def _check_input_covariance(self, value: Tensor, rows: int | None) -> None:
-        m = self.in_features
-        shapes = [(m,), (m, m), *([] if rows is None else [(rows, m, m)])]
-        if as_real("input_covariance", value).shape not in shapes:
-            raise ValueError(
-                f"input_covariance must have shape {' or '.join(map(str, shapes))}, "
-                f"got {tuple(value.shape)}."
-            )
-
     def _check_targets(self, y: Tensor, rows: int, mask: Tensor | None) -> Tensor:
-        y = as_real("y", y)
-        self._check_size("y", y, rows, "out_features")
+        y = flatten_rows("y", as_real("y", y), rows, "out_features", self.out_features)
         if rows == 0:
             raise ValueError("initialize needs at least one row, got none.")
-        y = apply_mask(_flatten(y, self.out_features), mask)
+        y = apply_mask(y, mask)
         refuse_infinite_targets("y", y)
         return y
 
 
-def _check_batch(x: Tensor) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(
-            f"x must be a torch.Tensor, got {type(x).__name__}. Convert it with torch.as_tensor."
-        )
-    if x.ndim == 0:
-        raise ValueError("x must have shape (B, ...), got a scalar.")
-
-
-def _flatten(value: Tensor, size: int) -> Tensor:
-    return value if value.ndim == 2 else value.reshape(value.shape[0], size)
-
-
 def _batches(x: Tensor, batch_size: int) -> list[slice]:
-    _check_batch(x)
+    check_batch(x)
     if not isinstance(batch_size, int) or batch_size < 1:
         raise ValueError(f"batch_size must be a positive integer, got {batch_size!r}.")
     return [slice(start, start + batch_size) for start in range(0, max(len(x), 1), batch_size)]
