@@ -196,11 +196,17 @@ def _words(
     return (address, *tensor.stride(), 0)[:3]
 
 
+def release_workspace() -> None:
+    """Free the scratch memory that this thread keeps between calls."""
+    _kept.workspace = None
+
+
 def _workspace(size: int) -> Tensor:
     """Scratch memory, kept for the thread's next call because fresh pages are slow to touch."""
     workspace = getattr(_kept, "workspace", None)
     if workspace is None or workspace.numel() < size:
-        _kept.workspace = workspace = None
+        del workspace
+        release_workspace()
         workspace = torch.empty(size, dtype=torch.uint8, device=_CPU)
         if size <= _KEPT_WORKSPACE_BYTES:
             _kept.workspace = workspace

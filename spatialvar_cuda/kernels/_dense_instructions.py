@@ -42,7 +42,7 @@ class Instruction(NamedTuple):
     sources: tuple[int, ...]
     tensors: tuple[int, ...] = ()
     scalars: tuple[float, ...] = ()
-    index: tuple[int, ...] = ()
+    index: tuple[int, ...] = ()  # type: ignore[assignment]  # It hides tuple.index.
 
 
 class _Signature(NamedTuple):

@@ -1,0 +1,88 @@
+"""Options, fixtures and the final table of ``pytest bench``. See docs/benchmarks.md."""
+
+import json
+import os
+from pathlib import Path
+
+import measure
+import pytest
+import table
+import torch
+from harness import Race
+
+ROWS = pytest.StashKey[list]()
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+
+
+def pytest_addoption(parser):
+    add = parser.getgroup("spatialvar benchmarks").addoption
+    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--quick", action="store_true", help="rehearse: few and small cases, one round each")
+    add("--budget", type=float, default=0.5, help="seconds of timing per contender and case")
+    add("--seed", type=int, default=0, help="draws the random networks")
+    add("--compile", action="store_true", help="add the peers that use torch.compile")
+    add("--cuda-graphs", action="store_true", help="time every torch contender as a CUDA graph")
+    add("--report", type=Path, help="write the results to this JSON file")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    config.stash[ROWS] = []
+    config.option.benchmark_quiet = not config.option.benchmark_verbose
+    # Only copies of the fixture run, one per contender.
+    config.addinivalue_line("filterwarnings", "ignore:Benchmark fixture was not used")
+    if config.option.cuda_graphs and config.option.device != "cuda":
+        raise pytest.UsageError("--cuda-graphs needs --device cuda")
+    if config.option.device == "cuda":
+        if not torch.cuda.is_available():
+            raise pytest.UsageError("--device cuda was given, but torch finds no GPU")
+        torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device(pytestconfig):
+    return torch.device(pytestconfig.option.device)
+
+
+@pytest.fixture
+def quick(pytestconfig):
+    """Whether this is a rehearsal, in which a test shrinks or skips its large cases."""
+    return pytestconfig.option.quick
+
+
+@pytest.fixture
+def with_compile(pytestconfig):
+    """Whether to add the peers that use ``torch.compile``."""
+    return pytestconfig.option.compile
+
+
+@pytest.fixture
+def race(benchmark, pytestconfig, device, quick):
+    option = pytestconfig.option
+    budget = 0.0 if quick or benchmark.disabled else option.budget
+    return Race(benchmark, pytestconfig.stash[ROWS], device, budget, option.cuda_graphs)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if not config.stash[ROWS]:
+        return
+    processor = config.hook.pytest_benchmark_generate_machine_info(config=config)["cpu"]
+    report = {
+        "format": table.FORMAT,
+        "machine": measure.describe(torch.device(config.option.device), processor.get("brand_raw")),
+        **{name: getattr(config.option, name) for name in ("quick", "seed", "budget", "compile")},
+        "cuda_graphs": config.option.cuda_graphs,
+        "rows": config.stash[ROWS],
+    }
+    if path := config.option.report:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+    terminalreporter.section("spatialvar beside its peers")
+    terminalreporter.write(table.render(report, aligned=True))

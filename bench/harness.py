@@ -1,0 +1,225 @@
+"""Times one of our interfaces beside its peers. Tests get a :class:`Race` as the fixture ``race``.
+
+::
+
+    def test_gram(race, device, quick):
+        rows = torch.randn(32, 9, 64 if quick else 4096, device=device)
+        race(
+            "hessian_gram", "B=32 n=9",
+            lambda: ours(rows),
+            {"bmm": lambda: rows @ rows.mT},
+            targets=[Target(1)],
+        )
+
+A missed target is marked in the table. Only a failed parity check fails a test.
+"""
+
+import copy
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import measure
+import numpy as np
+import torch
+
+Function = Callable[[], Any]
+OURS = "spatialvar"
+_MOST_ROUNDS = 2000
+_WARM_UP_SHARE = 0.1
+_SLOW_SECONDS = 2.0  # A slower call is timed once more after the first, not three times.
+_VERY_SLOW_SECONDS = 10.0  # A slower first call is the measurement, unless it compiles.
+
+
+class Target(NamedTuple):
+    """The peer's time over ours is to be at least ``ratio``; so "at most 1.5x" is ``1 / 1.5``.
+
+    The peer is the fastest of those whose name starts with ``against``. With ``mean``, the target
+    is for the geometric mean over the group's cases.
+    """
+
+    ratio: float
+    against: str = ""
+    mean: bool = False
+
+
+@dataclass
+class Contender:
+    """A function with more to say. ``refresh`` runs untimed before each call."""
+
+    run: Function
+    refresh: Function | None = None
+    compiles: bool = False
+
+
+def nudger(*modules: torch.nn.Module) -> Function:
+    """A ``between`` that changes every weight in place, as an optimiser does, without drifting."""
+    weights = [weight for module in modules for weight in module.parameters()]
+    factor = 1.01
+
+    @torch.no_grad()
+    def nudge() -> None:
+        nonlocal factor
+        torch._foreach_mul_(weights, factor)
+        factor = 1 / factor
+
+    return nudge
+
+
+class Race:
+    def __init__(
+        self, benchmark: Any, rows: list[dict], device: torch.device, budget: float, graphs: bool
+    ) -> None:
+        self._benchmark, self._rows = benchmark, rows
+        self._device, self._budget, self._graphs = device, budget, graphs
+
+    def __call__(
+        self,
+        group: str,
+        case: str,
+        ours: Function | Contender,
+        peers: Mapping[str, Function | Contender],
+        *,
+        targets: Sequence[Target] = (),
+        flops: float | None = None,
+        between: Function | None = None,
+        tolerance: float | None = 1e-3,
+        reference: Any = None,
+    ) -> dict:
+        """Check parity, time everyone, and add a row to the table, which is also returned.
+
+        Args:
+            group, case: the interface and the shape. A group's cases share its mean targets.
+            ours, peers: functions of no arguments that return a tensor, or a sequence of them.
+                There may be no peers.
+            flops: the least arithmetic that the job takes, for the distance from the floor.
+            between: runs untimed before every call; see :func:`nudger`.
+            tolerance: the largest relative error in the norm of any result. None skips the check,
+                for peers that do a different job.
+            reference: the right results, or a function that gives them; by default the first
+                peer's. We must match it. Other peers that differ or raise are left out, by name.
+        """
+        field = {
+            name: one if isinstance(one, Contender) else Contender(one)
+            for name, one in {OURS: ours, **peers}.items()
+        }
+        # We start before the weights change, so that a stale cache would fail the parity check.
+        entries = {OURS: self._first_call(field[OURS])[0]}
+        if between:
+            between()
+        want = reference() if callable(reference) else reference
+        excluded = {}
+        for name in peers:
+            try:
+                entry, got = self._first_call(field[name])
+            except (RuntimeError, ValueError, MemoryError) as error:
+                if want is None and tolerance is not None:
+                    raise
+                excluded[name] = f"raised {type(error).__name__}"
+                continue
+            want = got if want is None else want
+            if tolerance is None or (error := _relative_error(got, want)) <= tolerance:
+                entries[name] = entry
+            else:
+                excluded[name] = f"wrong by {error:.1e}"
+        if tolerance is not None and want is not None:
+            error = _relative_error(self._first_call(field[OURS])[1], want)
+            assert error <= tolerance, f"{group}, {case}: we differ from the reference by {error}"
+
+        for name, entry in entries.items():
+            entry |= self._time(f"{case}: {name}", group, field[name], entry, between)
+        row = {
+            "group": group,
+            "case": case,
+            "ours": entries.pop(OURS),
+            "peers": entries,
+            "excluded": excluded,
+            "targets": [target._asdict() for target in targets],
+            "flops": flops,
+        }
+        self._rows.append(row)
+        return row
+
+    def figure(self, group: str, case: str, value: float | None, unit: str, at_most: float) -> None:
+        """Add a row for a bound that is no race, such as one on memory. None is left out."""
+        if value is not None:
+            row = {"group": group, "case": case, "value": value, "unit": unit, "at_most": at_most}
+            self._rows.append(row)
+
+    def _first_call(self, contender: Contender) -> tuple[dict, Any]:
+        if contender.refresh:
+            contender.refresh()
+        with measure.peak_memory(self._device) as peak:
+            seconds, result = measure.seconds_of(contender.run, self._device)
+        return {"first_call": seconds, "peak_bytes": peak.bytes}, _copies(result)
+
+    def _time(
+        self, name: str, group: str, contender: Contender, first: dict, between: Function | None
+    ) -> dict:
+        if first["first_call"] > _VERY_SLOW_SECONDS and not contender.compiles:
+            return {"median": first["first_call"], "iqr": 0.0, "rounds": 1}
+
+        def prepare() -> None:
+            for step in (between, contender.refresh):
+                if step:
+                    step()
+            measure.synchronize(self._device)
+
+        function = contender.run
+        prepare()
+        with measure.peak_memory(self._device) as peak:
+            seconds, _ = measure.seconds_of(function, self._device)
+        if seconds > _SLOW_SECONDS or not self._budget:
+            return {"median": seconds, "iqr": 0.0, "rounds": 1, "peak_bytes": peak.bytes}
+        if self._graphs and not contender.refresh:
+            function = _captured(function)
+
+        def run() -> None:
+            function()
+            measure.synchronize(self._device)
+
+        start, calls = time.perf_counter(), 0
+        while (
+            seconds < self._budget and time.perf_counter() - start < _WARM_UP_SHARE * self._budget
+        ):
+            prepare()
+            run()
+            calls += 1
+        rounds = int(self._budget * calls / (time.perf_counter() - start))
+        # pytest-benchmark's fixture times one function, so each contender gets a copy of it.
+        fixture = copy.copy(self._benchmark)
+        fixture.name, fixture.fullname, fixture.group = name, f"{group}: {name}", group
+        fixture.pedantic(run, setup=prepare, rounds=min(max(rounds, 3), _MOST_ROUNDS))
+        stats = fixture.stats.stats
+        return {
+            "median": stats.median,
+            "iqr": stats.iqr,
+            "rounds": stats.rounds,
+            "peak_bytes": peak.bytes,
+        }
+
+
+def _captured(function: Function) -> Function:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        function()
+    return graph.replay
+
+
+def _copies(result: Any) -> list[np.ndarray]:
+    if result is None:
+        return []
+    if isinstance(result, tuple | list):
+        return [array for part in result for array in _copies(part)]
+    if isinstance(result, torch.Tensor):
+        result = result.detach().cpu().double().numpy()
+    return [np.array(result, dtype=np.float64)]
+
+
+def _relative_error(got: Any, want: Any) -> float:
+    errors = [0.0]
+    for ours, theirs in zip(_copies(got), _copies(want), strict=True):
+        assert ours.shape == theirs.shape, f"shapes {ours.shape} and {theirs.shape} differ"
+        errors.append(np.linalg.norm(ours - theirs) / max(np.linalg.norm(theirs), 1e-300))
+    return float(np.max(errors))

@@ -1,0 +1,98 @@
+"""Both curvature terms as others compute them, each in its best form.
+
+All accumulate in float32 and build no autograd graph through the weights, which favours them.
+"""
+
+import copy
+import importlib.util
+from collections.abc import Callable
+
+import torch
+from harness import Contender
+from torch import Tensor, nn
+from torch.func import hessian, jacfwd, jacrev, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+PAPER = "paper"
+TORCH_FUNC = "torch.func"
+# Reverse over reverse comes first, as the reference: forward mode is wrong through layer_norm.
+_NESTINGS = {"rev-rev": (jacrev, jacrev), "fwd-rev": (jacfwd, jacrev), "fwd-fwd": (jacfwd, jacfwd)}
+
+
+def _per_sample(model: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
+    """The model on one flat sample: in eval mode, frozen, and sharing the live weights."""
+    shared = {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
+    frozen = copy.deepcopy(model, shared).eval()
+    return lambda sample: frozen(sample.view(1, *x.shape[1:])).flatten()
+
+
+def _attending(function: Callable, x: Tensor) -> Callable:
+    """Calls ``function(x)`` with the one form of attention that has second derivatives."""
+
+    def run():
+        fast = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            with sdpa_kernel(SDPBackend.MATH):
+                return function(x.flatten(1))
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fast)
+
+    return run
+
+
+def paper_terms(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+    """The paper's formulation: J and H by themselves, then the product of every two Hessians."""
+    jacobians, hessians = vmap(jacrev(function))(x), vmap(hessian(function))(x)
+    products = hessians[:, :, None] @ hessians[:, None]
+    return jacobians @ jacobians.mT, products.diagonal(dim1=-2, dim2=-1).sum(-1)
+
+
+def paper(model: nn.Module, x: Tensor) -> dict[str, Callable]:
+    function = _per_sample(model, x)
+    return {PAPER: lambda: paper_terms(function, x.flatten(1))}
+
+
+def nested_terms(function: Callable, outer: Callable, inner: Callable) -> Callable:
+    """One sample's two Grams, with J as a by-product of H. The transforms are torch's or JAX's."""
+
+    def twice(sample):
+        jacobian = inner(function)(sample)
+        return jacobian, jacobian
+
+    def terms(sample):
+        hessians, jacobian = outer(twice, has_aux=True)(sample)
+        rows = hessians.reshape(len(hessians), -1)
+        return jacobian @ jacobian.T, rows @ rows.T
+
+    return terms
+
+
+def torch_func(
+    model: nn.Module,
+    x: Tensor,
+    with_compile: bool = False,
+    nestings: tuple[str, ...] = tuple(_NESTINGS),
+    chunk_size: int | None = None,
+) -> dict[str, Callable | Contender]:
+    function = _per_sample(model, x)
+    batched = {
+        name: vmap(nested_terms(function, *_NESTINGS[name]), chunk_size=chunk_size)
+        for name in nestings
+    }
+    found = {f"{TORCH_FUNC} {name}": _attending(terms, x) for name, terms in batched.items()}
+    if with_compile:
+        torch.compiler.reset()
+        for name in batched.keys() - {"rev-rev"}:
+            compiled = torch.compile(batched[name], dynamic=False, fullgraph=True)
+            found[f"torch.compile {name}"] = Contender(_attending(compiled, x), compiles=True)
+    return found
+
+
+def jitted_jax(model: nn.Module, x: Tensor) -> dict[str, Contender]:
+    """None if JAX is not installed."""
+    if importlib.util.find_spec("jax") is None:
+        return {}
+    import peers_jax
+
+    return peers_jax.contenders(model, x, nested_terms)
