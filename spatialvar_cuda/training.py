@@ -101,6 +101,8 @@ class Learner:
         patience: Stop after this many epochs without a better score, and end on the best
             weights, which may be the starting ones. Needs ``validate``.
         clip_norm: Upper bound on the gradient's norm.
+        average: Score, keep and end on a moving average of the parameters over about this many
+            steps. It removes the optimiser's noise, as a falling rate would, with no schedule.
         cuda_graph: Replay the whole step as a CUDA graph, one per batch shape. The loss must
             then be free of host syncs. Has no effect on other devices.
     """
@@ -116,6 +118,7 @@ class Learner:
         validate: Callable[[], Tensor | float] | None = None,
         patience: int | None = None,
         clip_norm: float | None = None,
+        average: float | None = None,
         cuda_graph: bool = False,
     ) -> None:
         self._parameters = [p for p in module.parameters() if p.requires_grad]
@@ -123,6 +126,8 @@ class Learner:
             raise ValueError("module has no parameter that requires a gradient.")
         if patience is not None and validate is None:
             raise ValueError("patience needs validate, the score to stop on.")
+        if average is not None and not average >= 1:
+            raise ValueError(f"average must be at least 1 step, got {average}.")
         self.module = module
         self.record = Record()
         self.device = self._parameters[0].device
@@ -137,6 +142,8 @@ class Learner:
         self._validate = validate
         self._patience = patience
         self._clip_norm = clip_norm
+        self._average = average
+        self._averaged = [p.detach().clone() for p in self._parameters] if average else []
         self._graphs = _GraphedStep(self._update, self.device) if capture else None
         self._best_weights: dict[str, Tensor] | None = None
         self._step_losses: list[Tensor] = []
@@ -156,6 +163,7 @@ class Learner:
             "scheduler": self._scheduler.state_dict() if self._scheduler else None,
             "record": asdict(self.record),
             "best_weights": self._best_weights,
+            "averaged": self._averaged,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -171,6 +179,8 @@ class Learner:
             self._scheduler.load_state_dict(state["scheduler"])
         self.record = Record(**state["record"])
         self._best_weights = state["best_weights"]
+        for ours, theirs in zip(self._averaged, state["averaged"], strict=True):
+            ours.copy_(theirs)
         if self._graphs:
             self._graphs.clear()
 
@@ -182,6 +192,9 @@ class Learner:
         if self._clip_norm is not None:
             nn.utils.clip_grad_norm_(self._parameters, self._clip_norm, foreach=True)
         self.optimizer.step()
+        if self._average:
+            with torch.no_grad():
+                torch._foreach_lerp_(self._averaged, [*self._parameters], 1 / self._average)
         return loss.detach()
 
     def _begin_epoch(self) -> None:
@@ -197,18 +210,29 @@ class Learner:
         if not self._step_losses:
             raise RuntimeError("batches was empty. Pass an iterable that restarts on each epoch.")
         loss = _mean_over_ranks(torch.stack(self._step_losses).mean(), self.module)
-        score = self._score(loss) if math.isfinite(loss) else loss
-        if not math.isfinite(score):
-            raise FloatingPointError(f"the loss became {score}")
+        self._swap_averaged()
+        try:
+            score = self._score(loss) if math.isfinite(loss) else loss
+            if not math.isfinite(score):
+                raise FloatingPointError(f"the loss became {score}")
+            if self._patience is not None:
+                self._keep_if_best(score)
+        finally:
+            self._swap_averaged()
         self.record.losses.append(loss)
         self.record.scores.append(score)
-        if self._patience is not None:
-            self._keep_if_best(score)
         if self._scheduler:
             rate = self.optimizer.param_groups[0]["lr"]
             self._scheduler.step(score)
             if self._graphs and rate != self.optimizer.param_groups[0]["lr"]:
                 self._graphs.clear()  # A captured step holds its rate as a constant.
+
+    @torch.no_grad()
+    def _swap_averaged(self) -> None:
+        for parameter, averaged in zip(self._parameters, self._averaged, strict=False):
+            held = parameter.clone()
+            parameter.copy_(averaged)
+            averaged.copy_(held)
 
     def _score(self, loss: float) -> float:
         if self._validate is None:
@@ -239,6 +263,8 @@ class Learner:
     def _finish(self) -> None:
         if self._best_weights is not None:
             self.module.load_state_dict(self._best_weights)
+        else:
+            self._swap_averaged()
         self.module.eval()
 
 
