@@ -7,6 +7,8 @@
 // plus 1 for float64. Outputs are contiguous.
 #pragma once
 
+#include <vector>
+
 #include "gaussian.h"
 
 #define SV_GAUSSIAN_PARAMETERS                                                                  \
@@ -29,11 +31,13 @@ namespace sv::SV_TARGET::gaussian {
 inline Array input(void* data, int64_t layout) { return {data, layout >> 1, bool(layout & 1)}; }
 
 // Returns whether a sample failed, which only the CPU knows. For kCmaeSum and kCmaeMean, `out`
-// gets the result and `second` is room for one number per sample.
+// gets the result and `second` is room for one number per sample. The CPU needs to be given none.
 template <class Launcher>
 int forward(SV_GAUSSIAN_PARAMETERS, int op, int group_size, void* out, void* second) {
   const Problem problem = SV_GAUSSIAN_PROBLEM;
   const bool reduces = op == kCmaeSum || op == kCmaeMean, wide = problem.mean.wide;
+  std::vector<double> room(reduces && !second ? batch : 0);
+  if (!room.empty()) second = room.data();
   Array first{reduces ? second : out, 1, wide};
   if (op == kCholesky || op == kAssemble) first = {out, n * n, true};
   if (op == kCondition) first.stride = n;

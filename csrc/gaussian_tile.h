@@ -102,27 +102,27 @@ struct VectorTile {
     return out;
   }
   static SV_HD bool any(Value x) {
-    bool found = false;
-    for (int s = 0; s < samples; ++s) found |= x[s] != 0;
+    const auto flags = x != 0;
+    int64_t found = 0;
+    for (int s = 0; s < samples; ++s) found |= flags[s];
     return found;
   }
-  // Multiplies mantissas and adds exponents, so that a sample takes one logarithm, not n.
+  // Multiplies mantissas and adds exponents, which cannot overflow and leaves one logarithm.
   static SV_HD Value log_product(const Value* x, int begin, int end, int step) {
-    constexpr int64_t kBias = 1023, kFraction = (int64_t(1) << 52) - 1;
-    Value mantissa = Value{} + 1, out{};
     Bits exponent{};
-    for (int i = begin; i < end; i += step) {
-      exponent += (Bits(x[i]) >> 52) - kBias;
-      mantissa *= Value((Bits(x[i]) & kFraction) | (kBias << 52));
-    }
-    for (int s = 0; s < samples; ++s) out[s] = std::log(mantissa[s]) + M_LN2 * exponent[s];
-    return out;
+    Value mantissa = Value{} + 1;
+    for (int i = begin; i < end; i += step) mantissa *= split(x[i], exponent);
+    mantissa = split(mantissa, exponent);
+    // log m = 2·atanh(s). With |s| < 0.172, the terms after s²¹ are below 1e-18 of the first.
+    const Value s = (mantissa - 1) / (mantissa + 1);
+    Value series{};
+    SV_UNROLL
+    for (int power = 21; power > 0; power -= 2) series = series * (s * s) + 2.0 / power;
+    return series * s + M_LN2 * __builtin_convertvector(exponent, Value);
   }
 
   SV_HD Value get(const Array& array) const {
-    Value value{};
-    for (int s = 0; s < samples; ++s) value[s] = array.get(row[s], 0);
-    return value;
+    return get(array, Each{});
   }
   SV_HD void set(const Array& array, Value value) const {
     for (int s = 0; s < samples; ++s) array.set(row[s], 0, value[s]);
@@ -144,6 +144,19 @@ struct VectorTile {
 
  private:
   using Each = std::make_index_sequence<samples>;
+
+  template <std::size_t... S>
+  SV_HD Value get(const Array& array, std::index_sequence<S...>) const {
+    return Value{array.get(row[S], 0)...};
+  }
+
+  // x / 2^e, in [√½, √2), for a positive normal x. Adds e to `exponent`.
+  static SV_HD Value split(Value x, Bits& exponent) {
+    constexpr int64_t kRootHalf = 0x3fe6a09e667f3bcd, kSize = 0x7fffffffffffffff;
+    const Bits bits = Bits(x) & kSize, e = (bits - kRootHalf) >> 52;
+    exponent += e;
+    return Value(bits - e * (int64_t(1) << 52));
+  }
 
   template <int Step, std::size_t... S>
   static SV_HD void exchange(Value& a, Value& b, std::index_sequence<S...>) {

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from .kernels._gaussian_faults import is_traced
 
 Reduction = Literal["mean", "sum", "none"]
+_REALS = (torch.float32, torch.float64)
 
 
 def as_real(name: str, value: Tensor, device: torch.device | None = None) -> Tensor:
@@ -22,7 +23,7 @@ def as_real(name: str, value: Tensor, device: torch.device | None = None) -> Ten
         )
     if device is not None and value.device != device:
         raise ValueError(f"{name} must be on the mean's device, {device}, got {value.device}.")
-    if value.dtype is torch.float32 or value.dtype is torch.float64:
+    if value.dtype in _REALS:
         return value
     if not value.is_floating_point():
         raise TypeError(f"{name} must have a floating-point dtype, got {value.dtype}.")
@@ -50,10 +51,10 @@ def as_mean(mean: Tensor) -> Tensor:
 def per_row(name: str, value: Tensor, mean: Tensor, tail: tuple[int, ...]) -> Tensor:
     """``value`` broadcast to ``(*batch, *tail)``, where ``mean`` is ``(*batch, n)``."""
     value = as_real(name, value, mean.device)
-    *batch, _ = mean.shape
-    shape = (*batch, *tail)
+    shape = (mean.shape[0], *tail) if mean.ndim == 2 else (*mean.shape[:-1], *tail)
     if value.shape == shape:
         return value
+    batch = mean.shape[:-1]
     lead = value.ndim - len(tail)
     sizes = zip(value.shape[:lead][::-1], batch[::-1], strict=False)
     fits = 0 <= lead <= len(batch) and all(size in (1, full) for size, full in sizes)
@@ -99,6 +100,24 @@ def read_targets(
 def check_group_size(group_size: int, n: int) -> None:
     if not isinstance(group_size, int) or group_size < 1 or n % group_size:
         raise ValueError(f"group_size must be a divisor of n = {n}, got {group_size!r}.")
+
+
+def is_plain(mean: Any, covariance: Any, target: Any) -> bool:
+    """Whether these are CPU tensors ``(B, n)``, ``(B, n, n)`` and ``(B, n)`` of one real dtype."""
+    if not (type(mean) is type(covariance) is type(target) is Tensor and mean.ndim == 2):
+        return False
+    batch, n = shape = mean.shape
+    dtype = mean.dtype
+    return (
+        n > 0
+        and target.shape == shape
+        and covariance.shape == (batch, n, n)
+        and dtype in _REALS
+        and target.dtype is covariance.dtype is dtype
+        and mean.is_cpu
+        and covariance.is_cpu
+        and target.is_cpu
+    )
 
 
 def apply_mask(target: Tensor, mask: Tensor | None) -> Tensor:

@@ -154,8 +154,8 @@ class Gaussian(Distribution):
     def covariance_float64(self) -> Tensor:
         """``(B, n, n)``, Σ before rounding. Use this one to factorise, invert or filter."""
         moments = self._moments
-        if moments.parts.covariance is not None:
-            return moments.parts.covariance.double()
+        if (matrix := moments.parts.covariance) is not None:
+            return matrix if matrix.dtype is torch.float64 else matrix.double()
         return self._evaluate("assemble", moments, moments.mean, None)[0]
 
     @property

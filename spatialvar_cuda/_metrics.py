@@ -2,8 +2,10 @@
 
 from torch import Tensor
 
-from ._arguments import Reduction, check_group_size, check_reduction
+from ._arguments import Reduction, check_group_size, check_reduction, is_plain
 from ._gaussian import Gaussian, as_gaussian
+from .kernels._gaussian import evaluate
+from .kernels._gaussian_twin import Parts
 
 _OPS = {"none": "cmae_rows", "sum": "cmae_sum", "mean": "cmae_mean"}
 
@@ -32,6 +34,11 @@ def cmae(
             nothing observed is NaN there, and does not count in ``"mean"`` and ``"sum"``.
     """
     check_reduction(reduction)
+    # On a small batch, building a Gaussian would take longer than the kernel.
+    if mask is None and is_plain(mean, covariance, target):
+        check_group_size(group_size, mean.shape[1])
+        parts = Parts(covariance)  # type: ignore[arg-type]
+        return evaluate(_OPS[reduction], mean, target, parts, True, "auto", "target", group_size)[0]
     dist = as_gaussian(mean, covariance)
     check_group_size(group_size, dist.mean.shape[-1])
     moments, target, _ = dist._align("target", dist._targets("target", target, mask))

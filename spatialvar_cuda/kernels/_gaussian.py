@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling, is_exporting
 
 from . import _gaussian_launch as native
 from . import _gaussian_twin as twin
-from ._backend import choose_backend
 from ._gaussian_faults import first_row, is_traced, raise_fault
 from ._gaussian_launch import Inputs
 from ._gaussian_twin import Parts
-from ._ops import define_op, needs_grad, transforming
+from ._ops import define_op, needs_grad, tracing, transforming
 
 _INPUTS = (
     "Tensor mean, Tensor target, Tensor? covariance, Tensor? k1, Tensor? jacobian_gram, "
@@ -38,13 +38,15 @@ def evaluate(
             the error calls ``target``.
     """
     inputs = (mean, target, *parts)
-    settings = (whole, group_size, backend, check)
-    differentiated = needs_grad(*inputs)
     if backend == "torch" or transforming():
-        return _run_twin(op, inputs, *settings)
+        return _run_twin(op, inputs, whole, group_size, backend, check)
+    differentiated = needs_grad(*inputs)
+    if not differentiated and not tracing(*inputs):
+        return _run(op, inputs, whole, group_size, backend, check)
+    settings = (whole, group_size, backend, check)
     # An exported graph keeps to PyTorch's own ops, so that it runs without this package.
-    if torch.compiler.is_compiling() and (
-        torch.compiler.is_exporting() or op == "assemble" or (differentiated and op != "log_prob")
+    if is_compiling() and (
+        is_exporting() or op == "assemble" or (differentiated and op != "log_prob")
     ):
         return _run_twin(op, inputs, *settings)
     if not differentiated:
@@ -52,12 +54,6 @@ def evaluate(
     if op == "log_prob":
         return (_LogProb.apply(settings, *inputs),)
     return _TwinBackward.apply(op, settings, *inputs)
-
-
-def _is_native(backend: str, mean: Tensor, factor: Tensor | None) -> bool:
-    beyond = native.beyond_limits(mean, factor)
-    choice = choose_backend("gaussian", backend, mean.device, mean.dtype, beyond_native=beyond)
-    return choice.name == "native"
 
 
 def _run_twin(
@@ -70,13 +66,13 @@ def _run_twin(
     return results
 
 
-def _run(op: str, *args: Any) -> list[Tensor]:
-    inputs = args[:8]
-    whole, group_size, backend, check = args[8:]
-    if not _is_native(backend, args[0], args[7]):
-        return _fresh(_run_twin(op, inputs, *args[8:]))
+def _run(
+    op: str, inputs: Inputs, whole: bool, group_size: int, backend: str, check: str | None
+) -> list[Tensor]:
+    if not native.is_chosen(backend, inputs):
+        return _fresh(_run_twin(op, inputs, whole, group_size, backend, check))
     results, failed = native.forward(op, inputs, whole, group_size)
-    if check and (failed or (not args[0].is_cpu and results[0].isnan().any())):
+    if check and (failed or (not inputs[0].is_cpu and results[0].isnan().any())):
         _raise_if_failed(inputs, whole, backend, check)
     return results
 
@@ -84,14 +80,14 @@ def _run(op: str, *args: Any) -> list[Tensor]:
 def _raise_if_failed(inputs: Inputs, whole: bool, backend: str, name: str) -> None:
     # Some ops give NaN where nothing is observed. log_prob gives it only for a failure.
     with torch.no_grad():
-        failed = _run("log_prob", *inputs, whole, 1, backend, None)[0].isnan()
+        failed = _run("log_prob", inputs, whole, 1, backend, None)[0].isnan()
     if failed.any():
         raise_fault(inputs[0], inputs[1], Parts(*inputs[2:]), first_row(failed), name)
 
 
 def _run_backward(upstream: Tensor, *args: Any) -> list[Tensor]:
     whole, wanted, backend = args[8:]
-    if _is_native(backend, args[0], args[7]):
+    if native.is_chosen(backend, args):
         return native.backward(upstream, args[:8], whole, wanted)
     return _fresh(twin.backward(upstream, args[0], args[1], Parts(*args[2:8]), whole, wanted))
 
@@ -104,7 +100,7 @@ _FORWARD = {
     op: define_op(
         f"gaussian_{op}({_INPUTS}, bool whole, int group_size, str backend, str? check) "
         "-> Tensor[]",
-        partial(_run, op),
+        partial(lambda op, *args: _run(op, args[:8], *args[8:]), op),
         partial(lambda op, *args: native.empty_results(op, args[0], args[9]), op),
     )
     for op in native.OPS
@@ -135,7 +131,7 @@ class _LogProb(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         whole, _, backend, _ = ctx.settings
         inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        if not torch.compiler.is_compiling() and (
+        if not is_compiling() and (
             torch.is_grad_enabled()
             or transforming()
             or torch._C._functorch.is_legacy_batchedtensor(upstream)
@@ -159,13 +155,14 @@ class _TwinBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        whole, group_size, backend, _ = ctx.settings
         wanted, again = ctx.needs_input_grad[2:], torch.is_grad_enabled()
         with torch.enable_grad():
             # Views, so that an input computed from another is not differentiated through.
             inputs = [
                 None if value is None else value.view_as(value) for value in ctx.saved_tensors
             ]
-            results = _run_twin(ctx.op, inputs, *ctx.settings[:3], None)
+            results = _run_twin(ctx.op, inputs, whole, group_size, backend, None)
         live = [pair for pair in zip(results, upstream, strict=True) if pair[0].requires_grad]
         if not live:
             return (None,) * len(ctx.needs_input_grad)

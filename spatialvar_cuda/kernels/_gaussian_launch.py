@@ -1,12 +1,14 @@
 """Hands tensors to the native Gaussian kernels, whose contract is ``_gaussian_twin``."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._native import SUFFIX, launch, pointer
+from ._backend import choose_backend
+from ._native import launch, pointer
 
 # The order is that of `Op` in csrc/gaussian.h.
 OPS = (
@@ -21,6 +23,9 @@ OPS = (
     "cmae_mean",
 )
 _CODES = {op: code for code, op in enumerate(OPS)}
+_TOTALS = ("cmae_sum", "cmae_mean")
+_ABSENT = (0,) * 16
+_FLOAT32, _FLOAT64 = torch.float32, torch.float64
 # Float64 numbers of scratch memory per sample: 48 KB of shared memory, which every GPU has, and
 # on CPU about what keeps a tile in the second-level cache.
 _CUDA_SCRATCH, _CPU_SCRATCH = 6144, 52000
@@ -29,48 +34,55 @@ _CUDA_SCRATCH, _CPU_SCRATCH = 6144, 52000
 Inputs = Sequence[Any]
 
 
-def beyond_limits(mean: Tensor, factor: Tensor | None) -> str | None:
-    """Why these sizes are too large for the kernels, if they are."""
+def is_chosen(backend: str, inputs: Inputs) -> bool:
+    """Whether these kernels are the ones to run."""
+    mean, factor = inputs[0], inputs[7]
     n = mean.shape[1]
     r = 0 if factor is None else factor.shape[2]
-    if n * (n + max(n, r) + 11) <= (_CPU_SCRATCH if mean.is_cpu else _CUDA_SCRATCH):
-        return None
-    return f"n = {n} with a factor of {r} columns does not fit the kernel's scratch memory"
+    beyond = None
+    if n * (n + (n if n > r else r) + 11) > (_CPU_SCRATCH if mean.is_cpu else _CUDA_SCRATCH):
+        beyond = f"n = {n} with a factor of {r} columns does not fit the kernel's scratch memory"
+    choice = choose_backend("gaussian", backend, mean.device, mean.dtype, beyond_native=beyond)
+    return choice.name == "native"
 
 
 def empty_results(op: str, mean: Tensor, group_size: int) -> list[Tensor]:
+    # Naming `size` saves torch's argument parser a third of the call.
+    if op in _TOTALS:
+        return [mean.new_empty(size=())]
     batch, n = mean.shape
-    if op == "log_prob" or op == "mahalanobis" or op == "cmae_rows":
+    if op in ("log_prob", "mahalanobis", "cmae_rows"):
         return [mean.new_empty(batch)]
-    if op == "cmae_mean" or op == "cmae_sum":
-        return [mean.new_empty(())]
     if op == "conditional_errors":
-        return [mean.new_empty((batch, n // group_size))]
-    matrix = mean.new_empty((batch, n, n), dtype=torch.float64)
-    return [mean.new_empty((batch, n)), matrix] if op == "condition" else [matrix]
+        return [mean.new_empty(batch, n // group_size)]
+    matrix = mean.new_empty(size=(batch, n, n), dtype=torch.float64)
+    return [mean.new_empty(batch, n), matrix] if op == "condition" else [matrix]
 
 
 def empty_gradients(inputs: Inputs, wanted: Sequence[bool]) -> list[Tensor]:
     return [
         torch.empty_like(value, memory_format=torch.contiguous_format)
-        for value, want in zip(inputs, wanted, strict=True)
-        if want
+        for value in compress(inputs, wanted)
     ]
 
 
-def forward(op: str, inputs: Inputs, whole: bool, group_size: int) -> tuple[list[Tensor], bool]:
-    """The op's results, and whether a sample failed. On a GPU that is not known, and False."""
+def forward(op: str, inputs: Inputs, whole: bool, group_size: int) -> tuple[list[Tensor], int]:
+    """The op's results, and whether a sample failed. On a GPU that is not known, and 0."""
     mean = inputs[0]
     device = mean.device
-    if group_size < 1 or mean.shape[1] % group_size:
-        raise ValueError(f"group_size must divide n = {mean.shape[1]}, got {group_size}.")
     copies: list[Tensor] = []
-    problem = _problem(inputs, whole, device, copies)
+    words = _problem(inputs, whole, device, copies)
+    if group_size < 1 or words[1] % group_size:
+        raise ValueError(f"group_size must divide n = {words[1]}, got {group_size}.")
     results = empty_results(op, mean, group_size)
-    second = mean.new_empty(mean.shape[0]) if op in ("cmae_mean", "cmae_sum") else results[-1]
-    outputs = results[0].data_ptr(), second.data_ptr()
-    failed = launch("gaussian_forward", device, *problem, _CODES[op], group_size, *outputs)
-    return results, failed != 0
+    second = 0
+    if op == "condition":
+        second = results[1].data_ptr()
+    elif op in _TOTALS and not mean.is_cpu:
+        room = mean.new_empty(words[0])
+        second = room.data_ptr()
+    words += (_CODES[op], group_size, results[0].data_ptr(), second)
+    return results, launch("gaussian_forward", device, *words)
 
 
 def backward(upstream: Tensor, inputs: Inputs, whole: bool, wanted: Sequence[bool]) -> list[Tensor]:
@@ -88,27 +100,23 @@ def backward(upstream: Tensor, inputs: Inputs, whole: bool, wanted: Sequence[boo
 
 def _problem(inputs: Inputs, whole: bool, device: torch.device, copies: list[Tensor]) -> list[int]:
     """The arguments that both kernels start with. The caller keeps ``copies`` alive."""
-    mean, target, covariance, k1, jacobian_gram, k2, hessian_gram, factor = inputs
+    mean, target, covariance, k1, jacobian, k2, hessian, factor = inputs
     batch, n = vector = mean.shape
     matrix = (batch, n, n)
-    r = 0 if factor is None else factor.shape[2]
-    words = [batch, n, r, whole]
-    words += _describe("mean", mean, vector, n, device, copies)
-    words += _describe("target", target, vector, n, device, copies)
-    if covariance is None:
-        words += (0, 0)
-    else:
-        words += _describe("covariance", covariance, matrix, n * n, device, copies)
-    for k, gram in ((k1, jacobian_gram), (k2, hessian_gram)):
-        if k is None and gram is None:
-            words += (0, 0, 0, 0)
-        else:
-            words += _describe("k1 or k2", k, (batch,), 1, device, copies)
-            words += _describe("a Gram matrix", gram, matrix, n * n, device, copies)
-    if factor is None:
-        words += (0, 0)
-    else:
-        words += _describe("factor", factor, (batch, n, r), n * r, device, copies)
+    words = [batch, n, 0, whole, *_ABSENT]
+    words[4:6] = _describe("mean", mean, vector, n, device, copies)
+    words[6:8] = _describe("target", target, vector, n, device, copies)
+    if covariance is not None:
+        words[8:10] = _describe("covariance", covariance, matrix, n * n, device, copies)
+    if k1 is not None or jacobian is not None:
+        words[10:12] = _describe("k1", k1, (batch,), 1, device, copies)
+        words[12:14] = _describe("jacobian_gram", jacobian, matrix, n * n, device, copies)
+    if k2 is not None or hessian is not None:
+        words[14:16] = _describe("k2", k2, (batch,), 1, device, copies)
+        words[16:18] = _describe("hessian_gram", hessian, matrix, n * n, device, copies)
+    if factor is not None:
+        r = words[2] = factor.shape[2]
+        words[18:20] = _describe("factor", factor, (batch, n, r), n * r, device, copies)
     return words
 
 
@@ -116,19 +124,17 @@ def _describe(
     name: str,
     tensor: Tensor,
     shape: Sequence[int],
-    size: int,
+    stride: int,
     device: torch.device,
     copies: list[Tensor],
 ) -> tuple[int, int]:
-    """The address and layout of a tensor whose samples hold ``size`` numbers each."""
-    dtype = tensor.dtype
-    if dtype not in SUFFIX:
-        raise TypeError(f"{name} must be float32 or float64, got {dtype}.")
-    stride = size
+    """The address and layout of a tensor. ``stride`` is the size of one sample."""
     if not tensor.is_contiguous():
         if tensor.ndim == 1 or tensor[0].is_contiguous():
             stride = tensor.stride(0)
         else:
             tensor = tensor.contiguous()
             copies.append(tensor)
-    return pointer(name, tensor, shape, dtype, device, True), 2 * stride + (dtype is torch.float64)
+    if tensor.dtype is _FLOAT64:
+        return pointer(name, tensor, shape, _FLOAT64, device, True), 2 * stride + 1
+    return pointer(name, tensor, shape, _FLOAT32, device, True), 2 * stride
