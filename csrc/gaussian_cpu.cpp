@@ -1,5 +1,6 @@
 // The Gaussian kernels on CPU: a thread takes a SIMD register's worth of samples at a time.
 #include "gaussian_entry.h"
+#include "gaussian_vector_tile.h"
 #include "team_cpu.h"
 
 namespace sv::SV_TARGET::gaussian {

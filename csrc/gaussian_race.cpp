@@ -1,6 +1,7 @@
 // Runs the Gaussian kernel bodies as CUDA does, with real threads for lanes, and compares every
 // result with that of the CPU's vectorised tile, which the Python tests hold to the twin.
 #include "gaussian_entry.h"
+#include "gaussian_vector_tile.h"
 #include "team_cpu.h"
 #include "team_threads.h"
 
