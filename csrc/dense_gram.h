@@ -13,7 +13,7 @@ struct Span {
 // out[s][i][j] = the weighted dot product of rows i and j over spans(0), ..., spans(count - 1).
 template <class T, class Spans>
 void gram(const Tile<T>& tile, double* out, Rows<T> rows, Index count, Spans spans) {
-  constexpr int kV = kWidth<T>, kWide = kWidth<double>, kSide = kRegisters == 32 ? 4 : 2;
+  constexpr int kV = kWidth<T>, kWide = kWidth<double>, kSide = kVectorRegisters == 32 ? 4 : 2;
   const Index n = tile.plan.outputs, samples = tile.layout.samples, live = tile.live_samples();
   const Vec<double> zero{};
   Index turn = 0;
@@ -27,7 +27,7 @@ void gram(const Tile<T>& tile, double* out, Rows<T> rows, Index count, Spans spa
         for (Index k = 0; k < count; ++k) {
           const Span span = spans(k);
           const auto read = [&](Index row) {
-            const Vec<double> wide = load_wide(rows[smaller(row, n - 1)] + span.offset + half);
+            const Vec<double> wide = load_widened(rows[smaller(row, n - 1)] + span.offset + half, kWide);
             return position < span.length ? wide : zero;
           };
           const Vec<double> weight = position < span.single ? zero + 1 : zero + 2;

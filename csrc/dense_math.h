@@ -1,7 +1,7 @@
 // Transcendental functions on whole vectors. NaN passes through all of them.
 #pragma once
 
-#include "dense_vector.h"
+#include "simd.h"
 
 namespace sv::SV_TARGET::dense {
 

@@ -34,7 +34,8 @@ __attribute__((noinline)) void multiply_rows(const Product<T>& product, Range ra
       for (int v = 0; v < Vectors; ++v) columns[v] = load(right + v * kV);
       SV_UNROLL
       for (int r = 0; r < Height; ++r) {
-        const Vec<T> factor = PerSample ? load(left + offsets[r]) : splat(left[offsets[r]]);
+        Vec<T> factor = PerSample ? load(left + offsets[r]) : splat(left[offsets[r]]);
+        if (Vectors > 1) keep_in_register(factor);
         SV_UNROLL
         for (int v = 0; v < Vectors; ++v) sums[r][v] += factor * columns[v];
       }
@@ -51,13 +52,14 @@ __attribute__((noinline)) void multiply_rows(const Product<T>& product, Range ra
   }
 }
 
-constexpr int kMostVectors = kRegisters == 32 ? 5 : 3;
+constexpr int kMostVectors = kVectorRegisters == 32 ? 5 : 3;
 
-template <class T, int Vectors = kMostVectors>
+template <class T>
 void multiply_panel(const Product<T>& product, Range range, Index vectors) {
-  constexpr int kHeight = smaller(8, (kRegisters - 1 - Vectors) / Vectors);
-  if (vectors == Vectors) return multiply_rows<T, kHeight, Vectors>(product, range);
-  if constexpr (Vectors > 1) multiply_panel<T, Vectors - 1>(product, range, vectors);
+  with_constant<kMostVectors>(vectors, [&](auto count) {
+    constexpr int kVectors = count(), kHeight = (kVectorRegisters - 1 - kVectors) / kVectors;
+    multiply_rows<T, smaller(8, kHeight), kVectors>(product, range);
+  });
 }
 
 template <class T>

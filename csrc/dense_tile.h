@@ -6,7 +6,7 @@
 #pragma once
 
 #include "dense_plan.h"
-#include "dense_vector.h"
+#include "simd.h"
 
 namespace sv::SV_TARGET::dense {
 
@@ -14,7 +14,15 @@ using namespace dense_plan;
 
 constexpr Index kGrain = 16;  // Threads share rows in such groups, and tables are padded to one.
 constexpr Index kUnitsAtOnce = 32;                    // In the contraction.
-constexpr int kPairsAtOnce = kRegisters == 32 ? 4 : 2;  // Vectors of pairs, likewise.
+constexpr int kPairsAtOnce = kVectorRegisters == 32 ? 4 : 2;  // Vectors of pairs, likewise.
+
+// 0, 1, 2, ...
+template <class T>
+SV_HD Bits<T> positions() {
+  Bits<T> position{};
+  for (int i = 0; i < kWidth<T>; ++i) position[i] = i;
+  return position;
+}
 
 // One vector of the pairs (a, b), (a, b + 1), ... All but `diagonal` count elements of a row.
 struct Pair {
@@ -54,11 +62,13 @@ struct Layout {
     shared = zeros + larger(jet_pitch, cotangent_pitch) + kV;
     cotangents = plan.jet_rows * jet_pitch;
     tables = cotangents + plan.cotangent_rows * cotangent_pitch;
-    result = tables + plan.table_rows * samples + kV;
+    result = tables + plan.table_rows * samples + kPairsAtOnce * kV;  // Room to overread.
     tile = result + (plan.cotangent_rows ? n * result_pitch : 0);
-    spare = contracts ? kUnitsAtOnce * (n + kPairsAtOnce) * kV + (n + 1) * jet_pitch : 0;
+    spare = contracts ? kUnitsAtOnce * (n + kPairsAtOnce) * kV + n * folded_pitch() : 0;
   }
 
+  // Of the rows that the contraction folds a broadcast product into.
+  Index folded_pitch() const { return round_up(jet_length, kPairsAtOnce * kV) + kV; }
   // An odd number of vectors, so that a column of rows falls on every set of the cache.
   static Index pitch(Index length) { return length < 4 * kV ? length : length | kV; }
 };
@@ -133,7 +143,7 @@ struct Tile : Call {
   }
   Index live_samples() const { return smaller(layout.samples, batch - first); }
   Repeater<T> repeater() const { return {positions<T>() & Integer<T>(layout.samples - 1)}; }
-  Bits<T> first_lane() const { return positions<T>() < Integer<T>(layout.samples); }
+  Bits<T> first_lane() const { return first_lanes<T>(layout.samples); }
 
   // This thread's part of [0, size).
   Range share(Index size, Index grain = kGrain) const {

@@ -162,9 +162,9 @@ class _Compiler:
                 continue
             sources = instruction.sources
             if lowest is Degree.CURVED and _curves(instruction, [self.degrees[s] for s in sources]):
-                other = self.tables.get(register) or self.jets[sources[1]]
-                cotangent, jet = self.cotangents[register], self.jets[sources[0]]
-                self._emit(Step(Op.CONTRACT, ZEROS, cotangent, jet, other))
+                jets = sorted((self.jets[s] for s in sources), key=lambda jet: -jet.size)
+                other = self.tables.get(register, jets[-1])
+                self._emit(Step(Op.CONTRACT, ZEROS, self.cotangents[register], jets[0], other))
             self._backward(register, instruction)
 
     def _full_cotangent(self, register: int) -> Block:
