@@ -1,11 +1,58 @@
 // The sweep's contraction: H_i += the sum over units u of c_iu times the pairs of u's tangents.
-// The pairs exist only a few vectors at a time, in the first-level cache. Threads share the pairs.
+// The pairs exist only in registers. Threads that work on one tile share them.
 #pragma once
 
 #include "dense_jets.h"
-#include "dense_matmul.h"
 
 namespace sv::SV_TARGET::dense {
+
+// Terms of the form weights[term][row] * left[a] * right[b], few enough for the first-level cache.
+template <class T>
+struct Terms {
+  const T *left[kTermsAtOnce], *right[kTermsAtOnce];
+  Index count;
+  T* weights;
+};
+
+// Adds the terms to Height rows of `out`, for pairs[range]. With no pairs, vector j of a row
+// takes vector j of `right`, times the first lane of `left`.
+template <class T, int Height>
+__attribute__((noinline)) void add_terms(Rows<T> out, const Terms<T>& terms, const Pair* pairs,
+                                         Range range, Repeater<T> repeat) {
+  constexpr int kV = kWidth<T>;
+  const Index count = terms.count;
+  for (Index j = range.begin; j < range.end; j += kPairsAtOnce) {
+    Index left[kPairsAtOnce], right[kPairsAtOnce];
+    SV_UNROLL
+    for (int p = 0; p < kPairsAtOnce; ++p) {
+      left[p] = pairs ? pairs[j + p].left : 0;
+      right[p] = pairs ? pairs[j + p].right : (j + p) * kV;
+    }
+    Vec<T> sums[Height][kPairsAtOnce] = {};
+    const T* weights = terms.weights;
+    Index k = 0;
+    do {
+      Vec<T> products[kPairsAtOnce];
+      SV_UNROLL
+      for (int p = 0; p < kPairsAtOnce; ++p) {
+        products[p] = repeat(terms.left[k] + left[p]) * load(terms.right[k] + right[p]);
+      }
+      SV_UNROLL
+      for (int r = 0; r < Height; ++r, weights += kV) {
+        Vec<T> weight = load(weights);
+        keep_in_register(weight);
+        SV_UNROLL
+        for (int p = 0; p < kPairsAtOnce; ++p) sums[r][p] += weight * products[p];
+      }
+    } while (++k < count);
+    T* to = out.data + j * kV;
+    SV_UNROLL
+    for (int r = 0; r < Height; ++r, to += out.stride) {
+      SV_UNROLL
+      for (int p = 0; p < kPairsAtOnce; ++p) store(to + p * kV, load(to + p * kV) + sums[r][p]);
+    }
+  }
+}
 
 template <class T>
 SV_HD bool any_nonzero(const T* lane, Index samples) {
@@ -15,137 +62,105 @@ SV_HD bool any_nonzero(const T* lane, Index samples) {
   return false;
 }
 
+// Gathers terms, and adds them to `rows` rows of `out` whenever it holds enough.
 template <class T>
 class Contraction {
   static constexpr Index kV = kWidth<T>;
-  const Tile<T>& tile;
-  const Index n = tile.plan.outputs, samples = tile.layout.samples;
-  const Repeater<T> repeat = tile.repeater();
-  const Range range = tile.share(tile.layout.pair_count, kPairsAtOnce);
-  const Rows<T> hessian = tile.result();
-  T *const weights = tile.spare, *const products = weights + kUnitsAtOnce * n * kV;
+  const Rows<T> out;
+  const Pair* const pairs;
+  const Range range;
+  const Index rows, samples;
+  const Repeater<T> repeat;
+  Terms<T> terms;
+  const T *cotangents[kTermsAtOnce], *factors[kTermsAtOnce];
 
-  // Makes `factor` times a row of cotangents the weights of the k-th unit of a group.
-  SV_HD void set_weights(Index k, const T* cotangent, Vec<T> factor) const {
-    T* to = weights + k * n * kV;
-    for (Index i = 0; i < n; ++i) store(to + i * kV, factor * repeat(cotangent + i * samples));
+ public:
+  Contraction(const Tile<T>& tile, Rows<T> out, Index rows, const Pair* pairs, Range range)
+      : out(out), pairs(pairs), range(range), rows(rows), samples(tile.layout.samples),
+        repeat(tile.repeater()) {
+    terms.count = 0;
+    terms.weights = tile.spare;
   }
 
-  // Adds weights times `right` to kPairsAtOnce vectors of every row of `out`, from `column` on.
-  void accumulate(Rows<T> out, Index column, Rows<T> right, Index units) const {
-    constexpr Index kMostRows = 6;
-    out.data += column;
-    const Product<T> product{out, out, right, weights, kV, n * kV, units};
-    for (Index blocks = ceil_div(n, kMostRows), row = 0; blocks; --blocks) {
-      const Index height = ceil_div(n - row, blocks);
-      with_constant<kMostRows>(height, [&](auto rows) {
-        multiply_rows<T, rows(), kPairsAtOnce, true>(product, {row, row + height});
+  // Row i gains lane i of `cotangent`, times the first lane of `factor`, times the pairs.
+  SV_HD void add(const T* cotangent, const T* factor, const T* left, const T* right) {
+    const Index k = terms.count++;
+    cotangents[k] = cotangent, factors[k] = factor, terms.left[k] = left, terms.right[k] = right;
+    if (terms.count == kTermsAtOnce) flush();
+  }
+
+  __attribute__((noinline)) void flush() {
+    for (Index blocks = ceil_div(rows, kOutputsAtOnce), row = 0; blocks && terms.count; --blocks) {
+      const Index height = ceil_div(rows - row, blocks);
+      T* to = terms.weights;
+      for (Index k = 0; k < terms.count; ++k) {
+        const Vec<T> factor = repeat(factors[k]);
+        const T* from = cotangents[k] + row * samples;
+        for (Index r = 0; r < height; ++r, to += kV, from += samples) {
+          store(to, factor * repeat(from));
+        }
+      }
+      with_constant<kOutputsAtOnce>(height, [&](auto constant) {
+        add_terms<T, constant()>({out[row], out.stride}, terms, pairs, range, repeat);
       });
       row += height;
     }
-  }
-
-  // Adds a group of units whose weights are set, where make(k) gives the pairs of the k-th.
-  template <class Make>
-  SV_HD void add_units(Index units, Make make) const {
-    for (Index first = range.begin; first < range.end; first += kPairsAtOnce) {
-      Pair pairs[kPairsAtOnce];
-      __builtin_memcpy(pairs, tile.pairs() + first, sizeof pairs);
-      T* to = products;
-      for (Index k = 0; k < units; ++k) {
-        const auto product = make(k);
-        SV_UNROLL
-        for (int p = 0; p < kPairsAtOnce; ++p, to += kV) store(to, product(pairs[p]));
-      }
-      accumulate(hessian, first * kV, {products, kPairsAtOnce * kV}, units);
-    }
-  }
-
- public:
-  explicit Contraction(const Tile<T>& tile) : tile(tile) {}
-
-  // A unit whose f'' is zero in every sample of the tile is passed over.
-  void of_function(Rows<T> cotangent, Rows<T> z, Rows<T> second, Index size) const {
-    for (Index next = 0; next < size;) {
-      Index units[kUnitsAtOnce], count = 0;
-      for (; next < size && count < kUnitsAtOnce; ++next) {
-        units[count] = next;
-        count += any_nonzero(second[next], samples);
-      }
-      if (!count) return;
-      for (Index k = 0; k < count; ++k) {
-        set_weights(k, cotangent[units[k]], repeat(second[units[k]]));
-      }
-      add_units(count, [&](Index k) {
-        return [&, t = z[units[k]]](Pair p) { return repeat(t + p.left) * load(t + p.right); };
-      });
-    }
-  }
-
-  // Units that are only summed, as in a variance, share a cotangent and so count as one.
-  void of_summed_function(const T* cotangent, Rows<T> z, Rows<T> second, Index size) const {
-    set_weights(0, cotangent, splat<T>(1));
-    for (Index first = range.begin; first < range.end; first += kPairsAtOnce) {
-      const Pair* pairs = tile.pairs() + first;
-      Vec<T> sums[kPairsAtOnce] = {};
-      for (Index u = 0; u < size; ++u) {
-        const Vec<T> factor = repeat(second[u]);
-        SV_UNROLL
-        for (int p = 0; p < kPairsAtOnce; ++p) {
-          sums[p] += factor * repeat(z[u] + pairs[p].left) * load(z[u] + pairs[p].right);
-        }
-      }
-      SV_UNROLL
-      for (int p = 0; p < kPairsAtOnce; ++p) store(products + p * kV, sums[p]);
-      accumulate(hessian, first * kV, {products, 0}, 1);
-    }
-  }
-
-  void of_product(Rows<T> cotangent, Rows<T> x, Rows<T> y, Index size) const {
-    for (Index u = 0; u < size; u += kUnitsAtOnce) {
-      const Index count = smaller(kUnitsAtOnce, size - u);
-      for (Index k = 0; k < count; ++k) set_weights(k, cotangent[u + k], splat<T>(1));
-      add_units(count, [&](Index k) {
-        return [&, a = x[u + k], b = y[u + k]](Pair p) { return crossed(repeat, a, b, p); };
-      });
-    }
-  }
-
-  // With one factor y common to all units, as in a norm, each output needs only the sum of
-  // c_iu x_u, which takes m lanes and not all their pairs.
-  void of_broadcast_product(Rows<T> cotangent, Rows<T> x, const T* y, Index size) const {
-    const Rows<T> folded{products + kUnitsAtOnce * kPairsAtOnce * kV, tile.layout.folded_pitch()};
-    __builtin_memset(folded.data, 0, n * folded.stride * sizeof(T));
-    for (Index u = 0; u < size; u += kUnitsAtOnce) {
-      const Index count = smaller(kUnitsAtOnce, size - u);
-      for (Index k = 0; k < count; ++k) set_weights(k, cotangent[u + k], splat<T>(1));
-      for (Index c = 0; c < tile.layout.jet_length; c += kPairsAtOnce * kV) {
-        accumulate(folded, c, {x[u] + c, x.stride}, count);
-      }
-    }
-    for (Index i = 0; i < n; ++i) {
-      for (Index p = range.begin; p < range.end; ++p) {
-        T* to = hessian[i] + p * kV;
-        store(to, load(to) + crossed(repeat, folded[i], y, tile.pairs()[p]));
-      }
-    }
+    terms.count = 0;
   }
 };
 
 // Of a product's two factors, b is the larger.
 template <class T>
 void contract(const Tile<T>& tile, const Step& step) {
-  const Contraction<T> contraction(tile);
-  const Rows<T> cotangent = tile[step.a], x = tile[step.b];
-  const Index size = step.b.size;
+  constexpr Index kV = kWidth<T>;
+  const Rows<T> cotangent = tile[step.a], x = tile[step.b], hessian = tile.result();
+  const Index n = tile.plan.outputs, size = step.b.size;
+  const Range range = tile.share(tile.layout.pair_count, kPairsAtOnce);
+  const Repeater<T> repeat = tile.repeater();
+  T* const scratch = tile.spare + kTermsAtOnce * kOutputsAtOnce * kV;
+  T ones[kV];
+  store(ones, splat<T>(1));
+  const auto add_to_hessian = [&](auto term) {
+    for (Index i = 0; i < n; ++i) {
+      for (Index j = range.begin; j < range.end; ++j) {
+        store(hessian[i] + j * kV, load(hessian[i] + j * kV) + term(i, j));
+      }
+    }
+  };
+
   if (step.c.arena == Arena::kTables) {
+    // Units that are only summed, as in a variance, share a cotangent, which is applied last.
+    const bool summed = step.a.size < size;
+    if (summed) __builtin_memset(scratch, 0, hessian.stride * sizeof(T));
+    Contraction<T> sums(tile, summed ? Rows<T>{scratch, 0} : hessian, summed ? 1 : n, tile.pairs(),
+                        range);
     const Rows<T> second = tile.plane(step.c, 1);
-    if (step.a.size < size) contraction.of_summed_function(cotangent.data, x, second, size);
-    else contraction.of_function(cotangent, x, second, size);
-  } else if (step.c.size < size) {
-    contraction.of_broadcast_product(cotangent, x, tile[step.c].data, size);
+    for (Index u = 0; u < size; ++u) {
+      if (!any_nonzero(second[u], tile.layout.samples)) continue;
+      sums.add(summed ? ones : cotangent[u], second[u], x[u], x[u]);
+    }
+    sums.flush();
+    if (!summed) return;
+    add_to_hessian([&](Index i, Index j) {
+      return repeat(cotangent.data + i * tile.layout.samples) * load(scratch + j * kV);
+    });
+  } else if (const Rows<T> y = tile[step.c]; step.c.size < size) {
+    // With one factor common to all units, as in a norm, each output needs only the sum of
+    // c_iu x_u, which takes m lanes and not all their pairs.
+    const Rows<T> folded{scratch, tile.layout.folded_pitch()};
+    __builtin_memset(scratch, 0, n * folded.stride * sizeof(T));
+    Contraction<T> sums(tile, folded, n, nullptr, {0, tile.layout.jet_length / kV});
+    for (Index u = 0; u < size; ++u) sums.add(cotangent[u], ones, ones, x[u]);
+    sums.flush();
+    add_to_hessian(
+        [&](Index i, Index j) { return crossed(repeat, folded[i], y.data, tile.pairs()[j]); });
   } else {
-    contraction.of_product(cotangent, x, tile[step.c], size);
+    Contraction<T> sums(tile, hessian, n, tile.pairs(), range);
+    for (Index u = 0; u < size; ++u) {
+      sums.add(cotangent[u], ones, x[u], y[u]);
+      sums.add(cotangent[u], ones, y[u], x[u]);
+    }
+    sums.flush();
   }
 }
 

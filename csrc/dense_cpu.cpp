@@ -5,6 +5,7 @@
 // each tile together and share its rows. Sums run in a fixed order, so reruns agree bit for bit.
 #include "dense_contract.h"
 #include "dense_gram.h"
+#include "dense_matmul.h"
 #include "dense_rows.h"
 
 #ifdef _OPENMP

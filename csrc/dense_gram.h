@@ -10,48 +10,88 @@ struct Span {
   Index offset, single, length;
 };
 
+constexpr int kWide = kWidth<double>, kSide = kVectorRegisters == 32 ? 4 : 2;
+
+// totals[r][c] = the weighted products of rows i + r and j + c, summed over the spans alone.
+template <class T, class Spans>
+void multiply_spans(double* totals, Rows<T> rows, Index i, Index j, Index last, Index count,
+                    Spans spans) {
+  constexpr int kV = kWidth<T>;
+  const Vec<double> zero{};
+  for (Index half = 0; half < kV; half += kWide) {
+    const Bits<double> position = positions<double>() + half;
+    Vec<double> sums[kSide][kSide] = {};
+    for (Index k = 0; k < count; ++k) {
+      const Span span = spans(k);
+      const auto read = [&](Index row) {
+        const Vec<double> wide = load_widened(rows[smaller(row, last)] + span.offset + half, kWide);
+        return position < span.length ? wide : zero;
+      };
+      const Vec<double> weight = position < span.single ? zero + 1 : zero + 2;
+      Vec<double> right[kSide];
+      SV_UNROLL
+      for (int c = 0; c < kSide; ++c) right[c] = weight * read(j + c);
+      SV_UNROLL
+      for (int r = 0; r < kSide; ++r) {
+        const Vec<double> left = read(i + r);
+        SV_UNROLL
+        for (int c = 0; c < kSide; ++c) sums[r][c] += left * right[c];
+      }
+    }
+    SV_UNROLL
+    for (int r = 0; r < kSide; ++r) {
+      SV_UNROLL
+      for (int c = 0; c < kSide; ++c) store(totals + (r * kWide + c) * kV + half, sums[r][c]);
+    }
+  }
+}
+
+// Turns `count` totals, `stride` apart, into that many neighbouring entries of each sample's Gram.
+template <class T>
+void write_entries(const Tile<T>& tile, double* to, const double* totals, Index stride, int count) {
+  constexpr int kV = kWidth<T>;
+  Vec<double> entries[kV];
+  SV_UNROLL
+  for (int half = 0; half < kV; half += kWide) {
+    Vec<double> square[kWide];
+    SV_UNROLL
+    for (int c = 0; c < kWide; ++c) {
+      square[c] = c < count ? load(totals + c * stride + half) : Vec<double>{};
+    }
+    transpose<double>(square);
+    SV_UNROLL
+    for (int e = 0; e < kWide; ++e) entries[half + e] = square[e];
+  }
+  const Index n = tile.plan.outputs, samples = tile.layout.samples, live = tile.live_samples();
+  for (Index s = 0; s < live; ++s, to += n * n) {
+    Vec<double> total = entries[s];
+    for (Index e = s + samples; e < kV; e += samples) total += entries[e];
+    store_first(to, total, count);
+  }
+}
+
 // out[s][i][j] = the weighted dot product of rows i and j over spans(0), ..., spans(count - 1).
 template <class T, class Spans>
 void gram(const Tile<T>& tile, double* out, Rows<T> rows, Index count, Spans spans) {
-  constexpr int kV = kWidth<T>, kWide = kWidth<double>, kSide = kVectorRegisters == 32 ? 4 : 2;
-  const Index n = tile.plan.outputs, samples = tile.layout.samples, live = tile.live_samples();
-  const Vec<double> zero{};
+  constexpr int kV = kWidth<T>;
+  const Index n = tile.plan.outputs;
+  out += tile.first * n * n;
   Index turn = 0;
-  for (Index i = 0; i < n; i += kSide) {
-    for (Index j = 0; j <= i; j += kSide) {
+  for (Index i = 0; i < n; i += kWide) {
+    for (Index j = 0; j <= i; j += kWide) {
       if (tile.parts > 1 && turn++ % tile.parts != tile.part) continue;
-      double totals[kSide][kSide][kV];
-      for (Index half = 0; half < kV; half += kWide) {
-        const Bits<double> position = positions<double>() + half;
-        Vec<double> sums[kSide][kSide] = {};
-        for (Index k = 0; k < count; ++k) {
-          const Span span = spans(k);
-          const auto read = [&](Index row) {
-            const Vec<double> wide = load_widened(rows[smaller(row, n - 1)] + span.offset + half, kWide);
-            return position < span.length ? wide : zero;
-          };
-          const Vec<double> weight = position < span.single ? zero + 1 : zero + 2;
-          Vec<double> right[kSide];
-          SV_UNROLL
-          for (int c = 0; c < kSide; ++c) right[c] = weight * read(j + c);
-          SV_UNROLL
-          for (int r = 0; r < kSide; ++r) {
-            const Vec<double> left = read(i + r);
-            SV_UNROLL
-            for (int c = 0; c < kSide; ++c) sums[r][c] += left * right[c];
-          }
-        }
-        SV_UNROLL
-        for (int e = 0; e < kSide * kSide; ++e) {
-          store(totals[e / kSide][e % kSide] + half, sums[e / kSide][e % kSide]);
+      const int height = smaller(kWide, n - i), width = smaller(kWide, n - j);
+      alignas(kVectorBytes) double totals[kWide][kWide][kV];
+      for (Index r = 0; r < height; r += kSide) {
+        for (Index c = 0; c < width; c += kSide) {
+          multiply_spans(totals[r][c], rows, i + r, j + c, n - 1, count, spans);
         }
       }
-      for (Index r = i; r < smaller(i + kSide, n); ++r) {
-        for (Index c = j; c < smaller(j + kSide, r + 1); ++c) {
-          double *total = totals[r - i][c - j], *to = out + tile.first * n * n;
-          for (Index e = kV - 1; e >= samples; --e) total[e - samples] += total[e];
-          for (Index s = 0; s < live; ++s, to += n * n) to[r * n + c] = to[c * n + r] = total[s];
-        }
+      for (Index r = 0; r < height; ++r) {
+        write_entries(tile, out + (i + r) * n + j, totals[r][0], kV, width);
+      }
+      for (Index c = 0; c < width && j < i; ++c) {
+        write_entries(tile, out + (j + c) * n + i, totals[0][c], kWide * kV, height);
       }
     }
   }
@@ -89,13 +129,14 @@ void jacobian(const Tile<T>& tile, const Step& step) {
 template <class T>
 void spoil_non_finite(const Tile<T>& tile, Rows<T> output) {
   const Index n = tile.plan.outputs;
+  Vec<T> zero_if_finite{};
+  for (Index i = 0; i < n; ++i) zero_if_finite += 0 * load(output[i]);
   for (Index s = 0; s < tile.live_samples(); ++s) {
     const Index sample = tile.first + s;
-    bool finite = true;
+    bool finite = zero_if_finite[s] == 0;
     for (Index a = 0; a < tile.plan.inputs; ++a) {
       finite &= __builtin_isfinite(element<T>(tile.x, sample, a));
     }
-    for (Index i = 0; i < n; ++i) finite &= __builtin_isfinite(output[i][s]);
     if (finite) continue;
     for (Index e = sample * n * n; e < (sample + 1) * n * n; ++e) {
       tile.jacobian_gram[e] = tile.hessian_gram[e] = __builtin_nan("");

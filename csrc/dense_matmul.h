@@ -1,4 +1,4 @@
-// The register kernel, and on it a linear layer or its transpose over all lanes of a tile.
+// A linear layer, or its transpose, as one matrix product over all lanes of a tile.
 // Weights are broadcast from where they lie, so nothing is packed and any strides will do.
 #pragma once
 
@@ -14,17 +14,15 @@ struct Product {
   Index row_stride, depth_stride, depth;
 };
 
-// Keeps Height x Vectors sums in registers. `left` holds scalars, or with PerSample whole vectors.
-template <class T, int Height, int Vectors, bool PerSample = false>
+// Keeps Height x Vectors sums in registers.
+template <class T, int Height, int Vectors>
 __attribute__((noinline)) void multiply_rows(const Product<T>& product, Range range) {
   constexpr int kV = kWidth<T>;
   const Product<T> p = product;
   for (Index row = range.begin; row < range.end; row += Height) {
     Index offsets[Height];  // Rows past the end repeat the last, and are not stored.
     SV_UNROLL
-    for (int r = 0; r < Height; ++r) {
-      offsets[r] = PerSample ? r * kV : smaller(r, range.end - 1 - row) * p.row_stride;
-    }
+    for (int r = 0; r < Height; ++r) offsets[r] = smaller(r, range.end - 1 - row) * p.row_stride;
     const T *left = p.left + row * p.row_stride, *right = p.right.data;
     Vec<T> sums[Height][Vectors] = {};
     Index remaining = p.depth;
@@ -34,7 +32,7 @@ __attribute__((noinline)) void multiply_rows(const Product<T>& product, Range ra
       for (int v = 0; v < Vectors; ++v) columns[v] = load(right + v * kV);
       SV_UNROLL
       for (int r = 0; r < Height; ++r) {
-        Vec<T> factor = PerSample ? load(left + offsets[r]) : splat(left[offsets[r]]);
+        Vec<T> factor = splat(left[offsets[r]]);
         if (Vectors > 1) keep_in_register(factor);
         SV_UNROLL
         for (int v = 0; v < Vectors; ++v) sums[r][v] += factor * columns[v];

@@ -13,8 +13,10 @@ namespace sv::SV_TARGET::dense {
 using namespace dense_plan;
 
 constexpr Index kGrain = 16;  // Threads share rows in such groups, and tables are padded to one.
-constexpr Index kUnitsAtOnce = 32;                    // In the contraction.
-constexpr int kPairsAtOnce = kVectorRegisters == 32 ? 4 : 2;  // Vectors of pairs, likewise.
+
+// The contraction keeps outputs times vectors of pairs in registers, over so many terms.
+constexpr int kOutputsAtOnce = kVectorRegisters == 32 ? 12 : 6, kPairsAtOnce = 2;
+constexpr Index kTermsAtOnce = kVectorRegisters == 32 ? 32 : 64;
 
 // 0, 1, 2, ...
 template <class T>
@@ -64,7 +66,8 @@ struct Layout {
     tables = cotangents + plan.cotangent_rows * cotangent_pitch;
     result = tables + plan.table_rows * samples + kPairsAtOnce * kV;  // Room to overread.
     tile = result + (plan.cotangent_rows ? n * result_pitch : 0);
-    spare = contracts ? kUnitsAtOnce * (n + kPairsAtOnce) * kV + n * folded_pitch() : 0;
+    const Index weights = kTermsAtOnce * kOutputsAtOnce * kV;
+    spare = contracts ? weights + larger(n * folded_pitch(), result_pitch) : 0;
   }
 
   // Of the rows that the contraction folds a broadcast product into.

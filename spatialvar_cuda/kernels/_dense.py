@@ -48,10 +48,10 @@ from ._dense_compiler import Degree, compile_plan, degrees
 from ._dense_instructions import DENSE_FUNCTIONS, Instruction, completed, tensor_shapes
 from ._dense_plan import Plan, pack
 from ._dense_schedule import Schedule, schedules
+from ._dense_tensors import CPU, TensorTable
 
 __all__ = ["DENSE_FUNCTIONS", "DenseProgram", "Instruction"]
 
-_CPU = torch.device("cpu")
 _KEPT_WORKSPACE_BYTES = 64 << 20
 _kept = threading.local()
 
@@ -71,8 +71,7 @@ class DenseProgram:
         self.instructions = completed(in_features, instructions)
         self.out_features = self.instructions[-1].size if self.instructions else in_features
         self.curved = degrees(self.instructions)[-1] is Degree.CURVED
-        shapes = tensor_shapes(in_features, self.instructions)
-        self._shapes = [shapes.get(position) for position in range(max(shapes, default=-1) + 1)]
+        self._table = TensorTable(in_features, tensor_shapes(in_features, self.instructions))
         self._plan = functools.cache(self._compile)
         self._schedule = functools.lru_cache(maxsize=256)(self._choose)
 
@@ -107,23 +106,15 @@ class DenseProgram:
             raise ValueError(f"x must have shape (B, {self.in_features}), got {tuple(x.shape)}.")
         batch, n, dtype = x.shape[0], self.out_features, x.dtype
         schedule = self.schedule(strategy, order, batch, dtype, memory_limit)
-        address = _native.pointer("x", x, (batch, self.in_features), dtype, _CPU, strided=True)
-        words, copies = [address, *x.stride()], []  # type: ignore[var-annotated]
-        if len(tensors) < len(self._shapes):
-            raise ValueError(f"The program reads {len(self._shapes)} tensors, got {len(tensors)}.")
-        words += (0, 0, 0) if scale is None else _words("scale", scale, x.shape[1:], dtype, copies)
-        for tensor, shape in zip(tensors, self._shapes, strict=False):
-            words += (
-                (0, 0, 0) if shape is None else _words("a weight", tensor, shape, dtype, copies)
-            )
-
-        jacobian = torch.empty(batch, n, n, dtype=torch.float64, device=_CPU)
+        copies: list[Tensor] = []
+        table = self._table.fill(x, scale, tensors, copies)
+        jacobian = torch.empty(batch, n, n, dtype=torch.float64, device=CPU)
         hessian = torch.empty_like(jacobian)
         traces = jacobian.new_empty(batch, n) if trace else None
-        table, workspace = array("q", words), _workspace(schedule.workspace_bytes)
+        workspace = _workspace(schedule.workspace_bytes)
         _native.launch(
             f"dense_{_native.SUFFIX[dtype]}",
-            _CPU,
+            CPU,
             self._plan(strategy, order)[1].buffer_info()[0],
             table.buffer_info()[0],
             batch,
@@ -185,17 +176,6 @@ class DenseProgram:
         return min(fitting) if fitting else min(found, key=lambda one: one.workspace_bytes)
 
 
-def _words(
-    name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, copies: list[Tensor]
-) -> tuple[int, ...]:
-    """The address and two strides. ``copies`` keeps a reshaped tensor alive."""
-    if tensor.shape != shape and len(shape) == 1 and tensor.numel() in (1, shape[0]):
-        tensor = tensor.detach().reshape(-1).expand(shape)
-        copies.append(tensor)
-    address = _native.pointer(name, tensor, shape, dtype, _CPU, strided=True)
-    return (address, *tensor.stride(), 0)[:3]
-
-
 def release_workspace() -> None:
     """Free the scratch memory that this thread keeps between calls."""
     _kept.workspace = None
@@ -207,7 +187,7 @@ def _workspace(size: int) -> Tensor:
     if workspace is None or workspace.numel() < size:
         del workspace
         release_workspace()
-        workspace = torch.empty(size, dtype=torch.uint8, device=_CPU)
+        workspace = torch.empty(size, dtype=torch.uint8, device=CPU)
         if size <= _KEPT_WORKSPACE_BYTES:
             _kept.workspace = workspace
     return workspace
