@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <random>
 #include <thread>
 #include <vector>
@@ -17,9 +18,15 @@
 namespace sv::SV_TARGET {
 
 struct TeamState {
-  explicit TeamState(int lanes) : values(lanes) { pthread_barrier_init(&barrier, nullptr, lanes); }
-  ~TeamState() { pthread_barrier_destroy(&barrier); }
-  pthread_barrier_t barrier;
+  explicit TeamState(int lanes) : values(lanes) {
+    for (auto& barrier : barriers) pthread_barrier_init(&barrier, nullptr, lanes);
+  }
+  ~TeamState() {
+    for (auto& barrier : barriers) pthread_barrier_destroy(&barrier);
+  }
+  // Used in turn. With one, a lane that wakes late would seem to the sanitizer to come after all
+  // that a quick lane did up to the next sync, and a race between the two would go unseen.
+  pthread_barrier_t barriers[2];
   std::atomic<int64_t> arrivals{0};
   std::vector<std::atomic<double>> values;
 };
@@ -27,11 +34,19 @@ struct TeamState {
 struct ThreadTeam {
   int lane, lanes;
   TeamState* state;
+  mutable unsigned syncs = 0;
 
-  // With SV_DROP_SYNC set there is no barrier, which a test uses to see the sanitizer object.
-  void sync() const {
-    static const bool dropped = std::getenv("SV_DROP_SYNC") != nullptr;
-    if (!dropped) pthread_barrier_wait(&state->barrier);
+  // SV_DROP_SYNC=gram.h:90 takes out the barrier of that line, and SV_DROP_SYNC=all every one,
+  // which the tests use to see the sanitizer object.
+  void sync(const char* path = __builtin_FILE(), int line = __builtin_LINE()) const {
+    static const char* const dropped = std::getenv("SV_DROP_SYNC");
+    if (dropped) {
+      const char* slash = std::strrchr(path, '/');
+      char site[128];
+      std::snprintf(site, sizeof site, "%s:%d", slash ? slash + 1 : path, line);
+      if (!std::strcmp(dropped, "all") || !std::strcmp(dropped, site)) return;
+    }
+    pthread_barrier_wait(&state->barriers[syncs++ % 2]);
   }
 
   template <class T>
@@ -48,7 +63,8 @@ struct ThreadTeam {
   // A barrier that the sanitizer does not count as one, as a warp shuffle orders no memory.
   void meet() const {
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    const int64_t goal = round_up(state->arrivals.fetch_add(1, std::memory_order_relaxed) + 1, lanes);
+    const int64_t ticket = state->arrivals.fetch_add(1, std::memory_order_relaxed);
+    const int64_t goal = round_up(ticket + 1, lanes);
     while (state->arrivals.load(std::memory_order_relaxed) < goal) std::this_thread::yield();
     std::atomic_thread_fence(std::memory_order_seq_cst);
   }
@@ -63,8 +79,9 @@ void launch_threads(const Body& body, int64_t items, size_t scratch_bytes, int l
   std::vector<std::thread> threads;
   for (int lane = 0; lane < lanes; ++lane)
     threads.emplace_back([&, lane] {
+      const ThreadTeam team{lane, lanes, &state};
       for (int64_t item = 0; item < items; ++item)
-        body(ThreadTeam{lane, lanes, &state}, item, static_cast<void*>(scratch[item].data()));
+        body(team, item, static_cast<void*>(scratch[item].data()));
     });
   for (auto& thread : threads) thread.join();
 }

@@ -44,8 +44,7 @@ def choose_backend(
         large: the call fills Triton's tiles, so on a GPU ``"auto"`` tries Triton first.
     """
     check_backend(backend)
-    interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
-    return _choose(op, backend, device, dtype, beyond_native, large, interpreted)
+    return _choose(op, backend, device, dtype, beyond_native, large)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -56,7 +55,6 @@ def _choose(
     dtype: torch.dtype,
     beyond_native: str | None,
     large: bool,
-    interpreted: bool,
 ) -> Choice:
     def obstacle(name: Backend) -> str | None:
         if name == "torch":
@@ -64,7 +62,7 @@ def _choose(
         if dtype not in _native.SUFFIX:
             return f"the kernels take float32 or float64, got {dtype}"
         if name == "triton":
-            return _why_no_triton(op, device, interpreted)
+            return why_no_triton(device) if op in TRITON_OPS else "it has no Triton kernel"
         return beyond_native or _native.why_not_on(device)
 
     if backend != "auto":
@@ -85,18 +83,21 @@ def _choose(
     return Choice("torch", "; ".join(dict.fromkeys(passed_over)))
 
 
-def _why_no_triton(op: str, device: torch.device, interpreted: bool) -> str | None:
-    if op not in TRITON_OPS:
-        return "it has no Triton kernel"
+def why_no_triton(device: torch.device) -> str | None:
+    """Why no Triton kernel can run on this device, or None if they can."""
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
-    if device.type == "cuda":
-        if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-            return "the Triton kernels need an NVIDIA GPU of compute capability 8.0 or later"
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
         return None
-    if device.type == "cpu" and interpreted:
-        return None
-    return "Triton needs CUDA tensors, or CPU tensors with TRITON_INTERPRET=1 set at start-up"
+    if device.type != "cuda":
+        return "Triton needs CUDA tensors, or CPU tensors with TRITON_INTERPRET=1 set at start-up"
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return "the Triton kernels need an NVIDIA GPU of compute capability 8.0 or later"
+    try:  # Triton builds its launcher with a C compiler, which many machines lack
+        importlib.import_module("triton").runtime.driver.active.get_current_target()
+    except Exception as error:
+        return f"Triton does not start ({error})"
+    return None
 
 
 @functools.cache

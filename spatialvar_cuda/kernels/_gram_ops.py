@@ -13,7 +13,7 @@ from ._native import SUFFIX, address, launch
 from ._operands import check_like
 from ._ops import define_op
 
-CUDA_ROWS = 56  # the most whose float64 sums and staged columns fit 48 KB of shared memory
+CUDA_ROWS = 56  # its float64 sums and staged columns take 40 KB; every GPU gives a block 48
 CPU_ROWS = 512  # bounds each thread's float64 sums at 2 MB
 _TOO_MANY_ROWS = f"the kernel takes n up to {CPU_ROWS} on the CPU and {CUDA_ROWS} on CUDA"
 

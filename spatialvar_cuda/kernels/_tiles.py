@@ -1,7 +1,6 @@
 """Tile sizes of the Triton kernels: a fixed table, picked by a pure function of the shape.
 
-Every entry is compiled for sm_80 and sm_90 by the tests, which hold it to no register spills.
-None has been timed on a GPU.
+The tests compile every entry for sm_80 and sm_90. None has been timed on a GPU.
 """
 
 import functools
@@ -17,12 +16,14 @@ class Tile(NamedTuple):
     step: int
     warps: int
     stages: int = 2
+    registers: int | None = None  # stated where ptxas would spill to fit one more block on an SM
 
 
-GRAM = (Tile(16, 64, 2), Tile(32, 32, 4), Tile(64, 16, 8))
+GRAM = (Tile(16, 64, 2), Tile(32, 32, 4, registers=128), Tile(64, 16, 8))
 GRAM_BACKWARD = (Tile(16, 64, 4), Tile(32, 64, 4))
 CONTRACTION = (Tile(16, 32, 4), Tile(32, 32, 4))
-JET = (Tile(8, 512, 4, 1),)
+CONTRACTION_FLOAT64 = (Tile(16, 16, 4), Tile(32, 16, 4, registers=168))  # a step of 32 spills
+JET = (Tile(4, 512, 4, 1),)  # 8 lanes would take 170 registers in float64
 PAIR_SIDE = 8  # a program of the contraction owns a square of 8 x 8 pairs
 
 

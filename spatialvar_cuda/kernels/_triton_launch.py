@@ -64,7 +64,8 @@ def launch_contraction(
     slices: int,
 ) -> None:
     (n, batch, units), m = cotangents.shape, left.shape[0]
-    tile = _tiles.pick(_tiles.CONTRACTION, n)
+    single = out.dtype == torch.float32
+    tile = _tiles.pick(_tiles.CONTRACTION if single else _tiles.CONTRACTION_FLOAT64, n)
     squares = ceil_div(m, _tiles.PAIR_SIDE)
     _launch(
         _triton_kernels.contraction_kernel,
@@ -73,7 +74,7 @@ def launch_contraction(
         out.device,
         *(out, *_strided(cotangents, 3), *_strided(weight, 2), *_strided(left, 3)),
         *(*_strided(right, 3), batch, n, m, units, _span(units, slices, tile)),
-        PRECISION="tf32x3" if out.dtype == torch.float32 else "ieee",
+        PRECISION="tf32x3" if single else "ieee",
         SIDE=_tiles.PAIR_SIDE,
     )
 
@@ -112,8 +113,8 @@ def _launch(
     kernel: Any, grid: tuple[int, ...], tile: Tile, device: torch.device, *args: Any, **flags: Any
 ) -> None:
     sizes = {"ROWS": tile.rows, "STEP": tile.step}
-    schedule = {"num_warps": tile.warps, "num_stages": tile.stages}
-    _start(kernel, grid, device, args, flags | sizes | schedule)
+    schedule = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}
+    _start(kernel, grid, device, args, flags | sizes | schedule | {"enable_fp_fusion": True})
 
 
 def _start(

@@ -79,7 +79,8 @@ def compile_all(archs, length, only):
     compiled = []
 
     def compile_only(kernel, grid, device, args, options):
-        compiled.append(kernel.warmup(*args, grid=grid, **options))
+        tile = [options[key] for key in ("ROWS", "STEP", "num_warps", "num_stages", "maxnreg")]
+        compiled.append(resources(kernel.warmup(*args, grid=grid, **options)) | {"tile": tile})
 
     _triton_launch._start = compile_only
     for arch in archs:
@@ -88,9 +89,7 @@ def compile_all(archs, length, only):
             for name, launch in launches(dtype, length):
                 if only in name:
                     launch()
-                    yield {"kernel": name, "arch": arch, "dtype": str(dtype)[6:]} | resources(
-                        compiled.pop()
-                    )
+                    yield {"kernel": name, "arch": arch, "dtype": str(dtype)[6:]} | compiled.pop()
 
 
 def main():
@@ -105,7 +104,7 @@ def main():
             print(json.dumps(row))
             continue
         for cells in [row.keys()] * (index == 0) + [row.values()]:
-            print("{:26}{:>5}{:>9}{:>10}{:>14}{:>13}{:>12}  {}".format(*cells), flush=True)
+            print("{:26}{:>5}{:>9}{:>10}{:>14}{:>13}{:>12}  {:21}{}".format(*cells), flush=True)
 
 
 if __name__ == "__main__":
