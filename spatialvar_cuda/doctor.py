@@ -1,4 +1,4 @@
-"""``spatialvar doctor``: what was built, and each kernel against its twin on the devices present."""
+"""``spatialvar doctor``: what was built, and each kernel against its twin on every device."""
 
 import argparse
 import importlib.metadata
