@@ -5,6 +5,7 @@ are left out, since nothing says where to crop them.
 """
 
 import json
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,10 @@ from ._skeleton import LSP_SKELETON, Skeleton
 _MPII_JOINTS = 16
 # MPII's index of each LSP joint. Its upper neck is LSP's neck; pelvis and thorax are dropped.
 _MPII_TO_LSP = [0, 1, 2, 3, 4, 5, 10, 11, 12, 13, 14, 15, 8, 9]
+_BAD_CONTENT = (
+    *(OSError, ValueError, LookupError, TypeError, AttributeError),
+    *(MatReadError, zlib.error, NotImplementedError),  # The last is SciPy's for MATLAB 7.3.
+)
 
 
 def read_lsp(folder: str | Path, *, skip_missing: bool = False) -> People:
@@ -98,7 +103,7 @@ def _reading(path: Path, layout: str) -> Iterator[None]:
         yield
     except PoseDataError:
         raise
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, MatReadError) as error:
+    except _BAD_CONTENT as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise PoseDataError(f"Cannot read {path} as {layout} annotations: {cause}") from error
 

@@ -144,6 +144,30 @@ def test_bad_annotations_are_named(tmp_path, content):
         read_lsp(tmp_path)
 
 
+def test_a_damaged_or_hdf5_mat_file_is_named(tmp_path):
+    path = tmp_path / "joints.mat"
+    savemat(path, {"joints": np.arange(420.0).reshape(3, 14, 10)}, do_compression=True)
+    good = path.read_bytes()
+    for content in (good[:-40], good[:140] + bytes(9) + good[149:], good[:124] + b"\0\2IM"):
+        path.write_bytes(content)
+        with pytest.raises(PoseDataError, match=r"joints\.mat"):
+            read_lsp(tmp_path)
+
+
+def test_mpii_splits_that_overlap_count_each_person_once(tmp_path):
+    folder = tmp_path / "pose/mpii"
+    write_images(folder / "images", "a.jpg", "b.jpg")
+    a, b = (
+        {"image": name, "joints": [[i, i] for i in range(16)], "joints_vis": [1] * 16}
+        for name in ("a.jpg", "b.jpg")
+    )
+    (folder / "annotations").mkdir()
+    for name, records in (("train", [a]), ("trainval", [a, b]), ("test", [{"image": "c.jpg"}])):
+        (folder / f"annotations/mpii_{name}.json").write_text(json.dumps(records))
+    savemat(folder / "annotations/mpii_gt_val.mat", {"pos_gt_src": np.zeros((16, 2, 1))})
+    assert [image.name for image in load(["mpii"], tmp_path).images] == ["a.jpg", "b.jpg"]
+
+
 def test_lspet_is_not_read_as_lsp(tmp_path):
     write_lspet(tmp_path)
     with pytest.raises(PoseDataError, match=r"got \(14, 3, 2\)"):

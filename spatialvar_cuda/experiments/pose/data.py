@@ -49,7 +49,9 @@ def _read(folder: Path, skip_missing: bool) -> list[People]:
     if name in ("lsp", "lspet"):
         return [(read_lsp if name == "lsp" else read_lspet)(folder, skip_missing=skip_missing)]
     if name == "mpii":
-        files = _annotations(folder, "mpii*.mat", "*/mpii*.mat", "annot*/*.json")
+        # The JSON form often comes with an mpii_gt_val.mat, which is not the official file.
+        official = "mpii_human_pose*.mat"
+        files = _annotations(folder, official, f"*/{official}", "annot*/*.json")
         return [read_mpii(file, folder / "images", skip_missing=skip_missing) for file in files]
     return [
         read_coco(

@@ -63,17 +63,17 @@ PAPER: dict[str, Any] = {
 CPU: dict[str, Any] = PAPER | {
     "sets": ["lsp"],
     "trials": 1,
-    "epochs": 20,
+    "epochs": 8,
     "lr": 1e-3,
     "schedule": "cosine",
-    "warmup_epochs": 200,
+    "warmup_epochs": 100,
     "held_out": True,
     "channels": 32,
     "stacks": 1,
     "heatmap_size": 16,
     "stem_channels": 16,
     "margin": 1.25,
-    "augmentation": Augmentation(margin=(1.1, 1.4), scale=0.0, shift=0.08, rotation=30.0),
+    "augmentation": Augmentation(margin=(1.1, 1.4), scale=0.0, shift=0.08, rotation=20.0),
     "sigma": 1.0,
 }
 
