@@ -1,82 +1,202 @@
+"""The engine's entry points."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from ..kernels import gram
-from ._options import Options
+from ..kernels._backend import Backend
+from ..kernels._ops import tracing
+from ._autodiff import autodiff, survey
+from ._cache import memory_of
+from ._errors import ModelError, Unsupported
+from ._execute import execute, run_passes
+from ._explain import Explanation, explain_autodiff, explain_plan
+from ._options import DEFAULT_MEMORY_LIMIT, Options, Strategy
+from ._planner import Job, plan
 from ._problem import Problem
-from ._sandbox import sandbox
+from ._program import Program
+from ._record import record
+from ._sandbox import Model
 from ._seed import Seed
 from ._terms import Terms
 
 
 class Curvature(NamedTuple):
+    """``JJᵀ`` and ``Tr(H_i H_j)``, each ``(B, n, n)`` in float64."""
+
     jacobian_gram: Tensor
     hessian_gram: Tensor
 
 
+def curvature(
+    model: Model,
+    x: Tensor,
+    *context: Any,
+    strategy: Strategy = "auto",
+    backend: Backend = "auto",
+    at: str | None = None,
+    order: int = 2,
+    input_covariance: Tensor | None = None,
+    differentiable: bool = False,
+    memory_limit: float = DEFAULT_MEMORY_LIMIT,
+    probes: int | None = None,
+) -> Curvature:
+    """The two terms of Spatial Variance for each sample: ``JJᵀ`` and ``G_ij = Tr(H_i H_j)``.
+
+    ``J`` and ``H_i`` are the derivatives of the model in eval mode. The model is left as it is.
+
+    Args:
+        model: A module or function from ``(B, ...)`` to ``(B, ...)`` or to ``(mean, *extras)``.
+            Trailing axes are flattened to ``m`` inputs and ``n`` outputs.
+        x: ``(B, ...)``.
+        context: Further arguments of the model, which are held fixed. A tensor whose first axis
+            has ``B`` entries has one row per sample.
+        strategy: ``"auto"`` takes the cheapest exact one. ``"sketch"`` estimates ``G`` without
+            bias from torch's random generator. One that is named runs, or this raises.
+        backend: The kernels to use, likewise.
+        at: The name of a submodule. Derivatives are then taken in its output, and all that does
+            not flow through it is held fixed.
+        order: With 1, ``G`` is left at zero.
+        input_covariance: ``C``, as ``(m,)`` variances, ``(m, m)`` or ``(B, m, m)``. The terms
+            become ``JCJᵀ`` and ``Tr(H_i C H_j C)``.
+        differentiable: Let gradients reach the weights, ``x`` and ``C`` through the terms.
+        memory_limit: Bytes of working memory, beside the model, its inputs and the results. A job
+            that cannot be cut to fit is refused.
+        probes: The sketch's number of random pairs, 64 by default.
+    Returns:
+        Both terms, ``(B, n, n)``. They are float64, since rounding them to float32 can make them
+        indefinite.
+    """
+    options = Options(strategy, backend, at, order, differentiable, memory_limit, probes)
+    terms = taylor_terms(model, x, context, options, input_covariance)
+    return Curvature(terms.jacobian_gram, terms.hessian_gram)
+
+
+def explain(
+    model: Model, x: Tensor, *context: Any, input_covariance: Tensor | None = None, **options: Any
+) -> Explanation:
+    """Say how ``curvature`` would run with the same arguments, what it would cost, and why."""
+    settings = Options(**options)
+    problem = Problem.of(model, x, context, settings.at)
+    with _plain_modes(x, settings) as graph:
+        program, obstacle = _program(problem, settings)
+        if program is None:
+            return explain_autodiff(survey(problem, settings, graph), obstacle)
+        seed = Seed.of(input_covariance, program.point.size, x, program.dtype)
+        job = _job(problem, seed, graph)
+        cached = any(known is program for *_, known in memory_of(problem.model).recordings)
+        return explain_plan(program, plan(program, settings, job), settings, job, cached)
+
+
 def taylor_terms(
-    model: Any,
+    model: Model,
     x: Tensor,
     context: tuple[Any, ...],
     options: Options,
     input_covariance: Tensor | None = None,
     trace: bool = False,
+    validate: bool = True,
+) -> Terms:
+    """``curvature`` with its options checked beforehand and, with ``trace``, ``Tr(H_i C)``.
+
+    Without ``validate``, the values of ``x`` and ``input_covariance`` are trusted.
+    """
+    if torch.compiler.is_exporting():
+        return _export(Problem.of(model, x, context, options.at), options, input_covariance, trace)
+    run = torch.compiler.disable(_terms) if torch.compiler.is_compiling() else _terms
+    return run(model, x, context, options, input_covariance, trace, validate)
+
+
+def _terms(
+    model: Model,
+    x: Tensor,
+    context: tuple[Any, ...],
+    options: Options,
+    covariance: Tensor | None,
+    trace: bool,
+    validate: bool,
 ) -> Terms:
     problem = Problem.of(model, x, context, options.at)
-    keep = options.differentiable and torch.is_grad_enabled()
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast(x.device.type, enabled=False),
-        sandbox(problem.model),
-    ):
-        point, mean = problem.run(
-            lambda p: p if keep and p.requires_grad else p.detach().requires_grad_()
+    with _plain_modes(x, options) as graph:
+        if validate and x.is_cpu and not math.isfinite(x.sum()) and not x.isfinite().all():
+            row = int((~x.isfinite()).nonzero()[0, 0])
+            raise ValueError(f"x must be finite, but row {row} holds NaN or infinity.")
+        program, obstacle = _program(problem, options)
+        if program is None:
+            terms = autodiff(problem, options, covariance, trace, graph)
+            _warn_once(problem.model, obstacle)
+            return terms
+        seed = Seed.of(covariance, program.point.size, x, program.dtype, validate)
+        if not x.shape[0]:
+            return Terms.empty(program.output.size, x, trace)
+        best = plan(program, options, _job(problem, seed, graph))
+        return execute(program, best, problem.arguments, seed, options, trace)
+
+
+@contextmanager
+def _plain_modes(x: Tensor, options: Options) -> Iterator[bool]:
+    """Leave autocast and inference mode. Yields whether autograd is to record the terms."""
+    graph = options.differentiable and torch.is_grad_enabled()
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        if torch._C._is_any_autocast_enabled():
+            stack.enter_context(torch.autocast(x.device.type, enabled=False))
+        stack.enter_context(torch.set_grad_enabled(graph))
+        yield graph
+
+
+def _program(problem: Problem, options: Options) -> tuple[Program | None, str | None]:
+    """The model's recording, or else why there is none."""
+    if options.strategy == "autodiff":
+        return None, None
+    try:
+        return memory_of(problem.model).program(problem, options.memory_limit), None
+    except Unsupported as obstacle:
+        if options.strategy == "auto":
+            return None, str(obstacle)
+        raise ModelError(
+            f'strategy="{options.strategy}" cannot serve this model because {obstacle}. '
+            'Use "auto", which falls back to autograd.'
+        ) from obstacle
+
+
+def _job(problem: Problem, seed: Seed, graph: bool) -> Job:
+    x = problem.x
+    diagonal = seed.factor is None
+    return Job(max(x.shape[0], 1), x.device, torch.get_num_threads(), diagonal, graph, tracing(x))
+
+
+def _warn_once(model: Model, obstacle: str | None) -> None:
+    warned = memory_of(model).warned
+    if obstacle is not None and obstacle not in warned:
+        warned.add(obstacle)
+        warnings.warn(
+            f"spatialvar_cuda is using its exact but slow path because {obstacle}. register_rule "
+            'can add a rule, and strategy="autodiff" accepts the slow path silently.',
+            RuntimeWarning,
+            stacklevel=5,
         )
-        B, m, n = len(x), point.shape[1:].numel(), mean.shape[1:].numel()
-        seed = Seed.of(input_covariance, m, x, point.dtype)
-
-        def rows(values: Tensor, graph: bool) -> Tensor:
-            k = values.shape[1]
-            if not values.requires_grad:
-                return values.new_zeros(B, k, m)
-            basis = torch.eye(k, dtype=values.dtype)[:, None].expand(k, B, k)
-            (out,) = torch.autograd.grad(
-                values,
-                point,
-                basis,
-                create_graph=graph,
-                retain_graph=True,
-                is_grads_batched=True,
-                allow_unused=True,
-            )
-            return (
-                values.new_zeros(B, k, m)
-                if out is None
-                else seed.apply(out.reshape(k, B, m).transpose(0, 1))
-            )
-
-        jacobian = rows(mean.reshape(B, n), True)
-        first = gram(jacobian if keep else jacobian.detach())
-        if options.order == 1:
-            return Terms.flat(first, trace)
-        hessian = rows(jacobian.flatten(1), keep).reshape(B, n, m, m)
-        return Terms(
-            first,
-            gram(hessian.flatten(2)),
-            hessian.diagonal(dim1=2, dim2=3).sum(2).double() if trace else None,
-        )
 
 
-def curvature(
-    model: Any, x: Tensor, *context: Any, input_covariance: Tensor | None = None, **options: Any
-) -> Curvature:
-    return Curvature(*taylor_terms(model, x, context, Options(**options), input_covariance)[:2])
-
-
-def explain(
-    model: Any, x: Tensor, *context: Any, input_covariance: Tensor | None = None, **options: Any
-) -> str:
-    return "strategy: autodiff"
+def _export(problem: Problem, options: Options, covariance: Tensor | None, trace: bool) -> Terms:
+    """Under ``torch.export``: record out of the tracer's sight, then replay in plain ATen ops."""
+    x = problem.x
+    try:
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            program = record(problem)
+    except Unsupported as obstacle:
+        raise ModelError(f"This model's terms cannot be exported because {obstacle}.") from obstacle
+    strategy = "auto" if options.strategy == "autodiff" else options.strategy
+    options = dataclasses.replace(options, strategy=strategy, backend="torch")
+    seed = Seed.of(covariance, program.point.size, x, program.dtype)
+    best = plan(program, options, Job(32, x.device, 1, False, False, True))
+    terms = run_passes(program, best, problem.arguments, seed, options, trace, whole=True)
+    return Terms(*(term if term is None else term.detach() for term in terms))

@@ -1,4 +1,6 @@
-"""The two ways in which the engine declines a model."""
+"""The ways in which the engine declines a job."""
+
+from ._options import Options
 
 
 class Unsupported(Exception):
@@ -24,3 +26,24 @@ def disconnected(at: str | None) -> ModelError:
         "both terms would be zero. If part of the model runs under no_grad, detaches or leaves "
         "PyTorch, pass at= to expand around a submodule after that part."
     )
+
+
+def too_large(inputs: int, outputs: int, size: float, work: float, options: Options) -> ValueError:
+    ways = ["pass at= to expand around a narrower submodule's output"]
+    if options.order == 2:
+        ways.append("order=1 to leave out the Hessian term")
+    if options.order == 2 and options.strategy not in ("sketch", "autodiff"):
+        ways.append('strategy="sketch" to estimate it')
+    return ValueError(
+        f"The terms for m = {inputs:,} inputs and n = {outputs:,} outputs need about "
+        f"{describe_bytes(size)} and {work:.1e} multiply-adds for one sample, but memory_limit is "
+        f"{describe_bytes(options.memory_limit)}. Raise it, or {', or '.join(ways)}."
+    )
+
+
+def describe_bytes(size: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if size < 1000:
+            return f"{size:.3g} {unit}"
+        size /= 1024
+    return f"{size:.3g} TiB"

@@ -1,11 +1,12 @@
 """A model with its inputs, as a function of the point of expansion."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ._sandbox import Model, capture_point, submodules, unwrap
@@ -62,21 +63,35 @@ class Problem:
         """The same problem with ``function`` applied to every per-sample tensor."""
         pairs = zip(self.arguments, self.per_sample, strict=True)
         arguments = [function(value) if per_sample else value for value, per_sample in pairs]
-        return Problem(self.model, self.at, arguments, self.per_sample, self.structure)
+        return replace(self, arguments=arguments)
 
     def rows(self, rows: slice | Tensor) -> "Problem":
         return self.map_rows(lambda value: value[rows])
 
-    def run(self, replace: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """Call the model with ``replace(point)`` for the point. Returns that, and the mean."""
+    def first_sample(self) -> "Problem":
+        """Copies of the first row, or zeros if there is none, that autograd follows."""
+
+        def copy(value: Any, per_sample: bool) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            if per_sample:
+                empty = is_fake(value) or not value.shape[0]
+                value = value.new_zeros(1, *value.shape[1:]) if empty else value[:1]
+            value = value.detach().clone(memory_format=torch.contiguous_format)
+            return value.requires_grad_(value.is_floating_point())
+
+        return replace(self, arguments=list(map(copy, self.arguments, self.per_sample)))
+
+    def run(self, swap: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """Call the model with ``swap(point)`` for the point. Returns that, and the mean."""
         # The model gets copies, since it may work in place.
         x, *leaves = (v.clone() if isinstance(v, Tensor) else v for v in self.arguments)
         context = tree_unflatten(leaves, self.structure) if self.structure is not None else ()
         if self.at is None:
-            point = replace(x)
+            point = swap(x)
             output = self.model(point.clone(), *context)
         else:
-            with capture_point(self.model, self.at, replace) as seen:
+            with capture_point(self.model, self.at, swap) as seen:
                 output = self.model(x, *context)
             point = seen.point
         mean = output[0] if isinstance(output, tuple | list) and output else output
@@ -94,7 +109,7 @@ class Problem:
                 )
         return point, mean
 
-    def mean(self) -> Tensor:
+    def mean(self, swap: Callable[[Tensor], Tensor] = lambda point: point) -> Tensor:
         """The model's output, ``(B, n)``, for ``B`` of at least 1."""
         with torch.no_grad():
-            return self.run(lambda point: point)[1].reshape(len(self.x), -1)
+            return self.run(swap)[1].reshape(len(self.x), -1)

@@ -13,6 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Model = Callable[..., Any]
 
+_LOCK = threading.RLock()  # the sandbox saves and restores process-wide switches
+
 
 def unwrap(model: Model) -> Model:
     """The module inside ``torch.compile`` and data-parallel wrappers."""
@@ -59,7 +61,12 @@ def sandbox(model: Model, on_entry: Callable[[nn.Module], None] | None = None) -
     """
     thread = threading.get_ident()
     seen: set[int] = set()
-    with ExitStack() as stack:
+    with _LOCK, ExitStack() as stack:
+
+        def switch_off(library: str) -> None:
+            switch = getattr(torch._C, f"_set_{library}_enabled")
+            stack.callback(switch, getattr(torch._C, f"_get_{library}_enabled")())
+            switch(False)
 
         def enter(root: Model, *_: Any) -> None:
             if id(root) in seen or threading.get_ident() != thread:
@@ -73,6 +80,8 @@ def sandbox(model: Model, on_entry: Callable[[nn.Module], None] | None = None) -
                     else:
                         stack.callback(setattr, module, "training", module.training)
                     module.training = False
+                    if isinstance(module, nn.RNNBase):
+                        switch_off("mkldnn")  # its recurrent kernels are opaque too
                     if on_entry is not None:
                         on_entry(module)
 
@@ -81,12 +90,8 @@ def sandbox(model: Model, on_entry: Callable[[nn.Module], None] | None = None) -
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         if "torch._dynamo" in sys.modules and not torch.compiler.is_exporting():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        # The fused recurrent kernels of oneDNN and cuDNN are opaque, and cuDNN's convolutions
-        # round to TF32.
-        for library in ("mkldnn", "cudnn"):
-            switch = getattr(torch._C, f"_set_{library}_enabled")
-            stack.callback(switch, getattr(torch._C, f"_get_{library}_enabled")())
-            switch(False)
+        # cuDNN's convolutions round to TF32, and its recurrent kernels are opaque.
+        switch_off("cudnn")
         yield
 
 

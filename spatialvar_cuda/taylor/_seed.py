@@ -17,7 +17,14 @@ class Seed:
     factor: Tensor | None = None
 
     @classmethod
-    def of(cls, covariance: Tensor | None, size: int, x: Tensor, dtype: torch.dtype) -> "Seed":
+    def of(
+        cls,
+        covariance: Tensor | None,
+        size: int,
+        x: Tensor,
+        dtype: torch.dtype,
+        validate: bool = True,
+    ) -> "Seed":
         """Check and factorise ``input_covariance``. Values are read on the CPU alone."""
         if covariance is None:
             return cls(size)
@@ -32,7 +39,7 @@ class Seed:
                 f"input_covariance must have shape (m,), (m, m) or (B, m, m) with m = {size} and "
                 f"B = {x.shape[0]}, got {tuple(covariance.shape)}."
             )
-        readable = x.is_cpu and not tracing(covariance)
+        readable = validate and x.is_cpu and not tracing(covariance)
         if covariance.ndim == 1:
             scale = covariance.sqrt().to(dtype)
             if readable and not scale.sum().item() < torch.inf:

@@ -40,7 +40,8 @@ class Watch(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.bytes = 0
+        self.bytes = 0  # of all results
+        self.work = 0  # multiply-adds, roughly
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -53,6 +54,10 @@ class Watch(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if not op.is_view:
             self.bytes += sum(out.numel() * out.element_size() for out in tensors_in(result))
+            if op.overloadpacket.__name__ in ("mm", "addmm", "bmm"):
+                self.work += result.numel() * args[-1].shape[-2]
+            elif op is torch.ops.aten.convolution.default:
+                self.work += result.numel() * args[1].shape[1:].numel()
         return result
 
     def screen(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

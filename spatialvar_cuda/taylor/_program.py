@@ -1,0 +1,176 @@
+"""A recorded model: its nodes in order, and the pass that computes their values."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .rules._node import Curved, Node, Point, Source
+
+States = dict[Node, Any]
+
+
+def ancestors(*outputs: Node, live: bool = False, stop: Node | None = None) -> list[Node]:
+    """``outputs`` and all that they depend on, each after its inputs."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(node, False) for node in reversed(outputs)]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            order.append(node)
+        elif node not in seen and (node.live or not live):
+            seen.add(node)
+            stack.append((node, True))
+            if node is not stop:
+                stack.extend((source, False) for source in reversed(node.inputs))
+    return order
+
+
+def last_uses(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
+    """For each of ``nodes``, those of its inputs that no later one reads."""
+    last = {source: node for node in nodes for source in node.inputs}
+    spent: dict[Node, list[Node]] = {node: [] for node in nodes}
+    for source, node in last.items():
+        if source in spent:
+            spent[node].append(source)
+    return spent
+
+
+def peak_width(nodes: Sequence[Node]) -> int:
+    """The most numbers that a pass over ``nodes`` holds at once, temporaries included."""
+    spent, held, peak = last_uses(nodes), 0, 0
+    for node in nodes:
+        held += node.size
+        operands = sum(source.size for source in node.inputs if source in spent)
+        peak = max(peak, held + node.size + operands)
+        held -= sum(source.size for source in spent[node])
+    return peak
+
+
+class Section:
+    """The live nodes from ``start``, through which all derivatives flow, to ``end``."""
+
+    def __init__(self, start: Node, end: Node) -> None:
+        self.start, self.end = start, end
+        self.nodes = ancestors(end, live=True, stop=start)
+        self.spent = last_uses(self.nodes)
+        self.curved = [node for node in self.nodes if isinstance(node, Curved) and node.curved]
+        if start in self.curved:
+            self.curved.remove(start)
+
+    @cached_property
+    def feeding(self) -> list[Node]:
+        """The curved nodes, and those that their tangents come through."""
+        wanted = set(ancestors(*self.curved, live=True, stop=self.start))
+        return [node for node in self.nodes if node in wanted]
+
+    @cached_property
+    def feeding_spent(self) -> dict[Node, list[Node]]:
+        return last_uses(self.feeding)
+
+    @cached_property
+    def width(self) -> int:
+        return peak_width(self.nodes)
+
+
+class Program:
+    """The graph behind ``output``.
+
+    Attributes:
+        dtype: That of all live values: the widest that the model uses, and at least float32.
+        precision: The narrowest that the model uses.
+        repeatable: False if the graph depends on the values of weights.
+        plans: The planner's cache.
+    """
+
+    def __init__(self, output: Node, dtypes: Iterable[torch.dtype], repeatable: bool) -> None:
+        self.nodes = ancestors(output)
+        self.sources = [node for node in self.nodes if isinstance(node, Source)]
+        self.point = next(node for node in self.nodes if isinstance(node, Point))
+        self.output = output
+        self.section = Section(self.point, output)
+        self.dtype = torch.float64 if torch.float64 in dtypes else torch.float32
+        self.precision = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+        self.repeatable = repeatable
+        self.plans: dict[Any, Any] = {}
+        self._spent = last_uses(self.nodes)
+
+    @cached_property
+    def signature(self) -> int:
+        """Equal for two recordings that ran the same ops on the same shapes."""
+        place = {node: index for index, node in enumerate(self.nodes)}
+        steps = [
+            (
+                type(node),
+                getattr(getattr(node, "template", None), "op", None),
+                node.shape,
+                *map(place.get, node.inputs),
+            )
+            for node in self.nodes
+        ]
+        return hash((self.dtype, *steps))
+
+    @cached_property
+    def value_width(self) -> int:
+        """The numbers per sample that ``evaluate`` holds at once, and those that it keeps."""
+        varying = [node for node in self.nodes if not node.constant]
+        scratch = 4 * max(node.size for node in self.section.nodes)
+        return peak_width(varying) + scratch + sum(node.kept for node in self.section.nodes)
+
+    @cached_property
+    def neck(self) -> Node | None:
+        """The narrowest node that all of the input reaches the rest through, by one linear map."""
+        best: Node = self.point
+        held: set[Node] = set()
+        for node in self.section.nodes:
+            if not node.affine:
+                break
+            held = held.difference(self.section.spent[node]) | {node}
+            if len(held) == 1 and node.size < best.size:
+                best = node
+        return None if best is self.point else best
+
+    def tensors(self, arguments: Sequence[Any]) -> list[Tensor]:
+        """The tensor behind each of ``sources``."""
+        return [node.read(arguments) for node in self.sources]
+
+    def rows(self, tensors: Sequence[Tensor], rows: slice) -> list[Tensor]:
+        pairs = zip(self.sources, tensors, strict=True)
+        return [tensor if node.constant else tensor[rows] for node, tensor in pairs]
+
+    def evaluate(self, tensors: Sequence[Tensor], linearize: bool = True) -> tuple[Tensor, States]:
+        """The output ``(B, n)``, and the state of each live node's rule."""
+        values = {}
+        for source, tensor in zip(self.sources, tensors, strict=True):
+            values[source] = _widen(source.value(tensor), source)
+        states = {}
+        for node in self.nodes:
+            if node not in values:
+                inputs = [values[source] for source in node.inputs]
+                if node.live:
+                    inputs = [self._cast(tensor) for tensor in inputs]
+                    values[node] = self._cast(node.value(*inputs))
+                    if linearize:
+                        states[node] = node.linearize(inputs, values[node])
+                else:
+                    values[node] = _widen(node.value(*inputs), node)
+                for source in self._spent[node]:
+                    del values[source]
+        return values[self.output], states
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype is self.dtype or not tensor.is_floating_point():
+            return tensor
+        return tensor.to(self.dtype)
+
+
+def _widen(value: Any, node: Node) -> Any:
+    """A value that is held fixed has the type that the model gave it, but at least float32."""
+    if not isinstance(value, Tensor):
+        return value
+    half = node.dtype in (torch.float16, torch.bfloat16)
+    dtype = torch.float32 if half else node.dtype
+    return value if value.dtype is dtype else value.to(dtype)

@@ -1,0 +1,72 @@
+"""Checks a recording of one sample against the model on a real batch."""
+
+import torch
+from torch import Tensor
+
+from ._errors import Unsupported, mixes_samples
+from ._problem import Problem
+from ._program import Program
+from ._sandbox import sandbox
+
+# Of the largest output. This catches another function; rounding is far below it.
+_TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-3}
+_HALF_TOLERANCE = 0.1
+
+
+def agree(got: Tensor, want: Tensor, precision: torch.dtype) -> bool:
+    """Whether two outputs ``(B, n)`` are the same but for rounding."""
+    if got.shape != want.shape:
+        return False
+    got, want = got.double(), want.double()
+    tolerance = _TOLERANCE.get(precision, _HALF_TOLERANCE)
+    if precision is torch.float32 and torch.get_float32_matmul_precision() != "highest":
+        tolerance = _HALF_TOLERANCE
+    scale = want.nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(got, want, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def check_values(problem: Problem, program: Program, memory_limit: float) -> None:
+    """Raise ``Unsupported`` unless the program runs, and gives the model's output."""
+    fitting = memory_limit / (2 * program.value_width * program.dtype.itemsize)
+    head = problem.rows(slice(int(min(len(problem.x), max(2, fitting)))))
+    try:
+        with sandbox(problem.model):
+            want = head.mean()
+        with torch.no_grad():
+            tensors = program.tensors(head.arguments)
+            program.evaluate(program.rows(tensors, slice(1)))
+            got, _ = program.evaluate(tensors, linearize=False)
+    except Exception as error:
+        raise Unsupported(f"replaying it on a batch raised {error!r}") from error
+    if not agree(got, want, program.precision):
+        raise Unsupported("replaying it sample by sample does not give its output")
+
+
+def check_independence(problem: Problem, program: Program) -> None:
+    """Refuse a model in which NaN spreads from one sample to another.
+
+    Unlike a change of value, NaN gets through weights that are still zero.
+    """
+    # NaN cast to an integer could index out of bounds, which on a GPU is fatal.
+    if not problem.x.is_cpu and any(
+        not node.constant and not node.dtype.is_floating_point and node.dtype is not torch.bool
+        for node in program.nodes
+    ):
+        return
+    head = problem.rows(slice(4))
+    rows = torch.arange(len(head.x), device=head.x.device)
+    outer = (rows == 0) | (rows == 3)
+    for spoiled in (outer, ~outer):
+
+        def spoil(tensor: Tensor, spoiled: Tensor = spoiled) -> Tensor:
+            if not tensor.is_floating_point():
+                return tensor
+            return tensor.masked_fill(spoiled.view(-1, *[1] * (tensor.ndim - 1)), torch.nan)
+
+        try:
+            with sandbox(problem.model):
+                clean, mean = head.mean(), head.map_rows(spoil).mean(spoil)
+        except Exception:  # the model may refuse NaN; the values are still compared
+            return
+        if (mean.isnan() & ~clean.isnan())[~spoiled].any():
+            raise mixes_samples()

@@ -1,0 +1,264 @@
+"""Ops written in terms of ops that have rules. They run once, while a model is recorded.
+
+Each takes the op and then its arguments in order. It returns the op's leading outputs, or
+``NotImplemented``. A detached tensor is held fixed.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Decomposition = Callable[..., Any]
+DECOMPOSITIONS: dict[str, Decomposition] = {}
+Axes = Sequence[int] | None
+
+
+def _decomposes(*names: str) -> Callable[[Decomposition], Decomposition]:
+    def register(function: Decomposition) -> Decomposition:
+        DECOMPOSITIONS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def _all_if_none(axes: Axes, x: Tensor) -> list[int]:
+    return list(axes or range(x.ndim))
+
+
+@_decomposes("split", "unsafe_split", "split_with_sizes", "unsafe_split_with_sizes")
+def _split(op: Any, x: Tensor, sizes: int | list[int], axis: int) -> list[Tensor]:
+    if isinstance(sizes, int):
+        sizes = [min(sizes, x.shape[axis] - at) for at in range(0, x.shape[axis], sizes)]
+    ends = accumulate(sizes)
+    return [x.narrow(axis, end - size, size) for size, end in zip(sizes, ends, strict=True)]
+
+
+@_decomposes("unbind")
+def _unbind(op: Any, x: Tensor, axis: int) -> list[Tensor]:
+    return [x.select(axis, index) for index in range(x.shape[axis])]
+
+
+@_decomposes("stack")
+def _stack(op: Any, parts: list[Tensor], axis: int) -> Tensor:
+    return torch.cat([part.unsqueeze(axis) for part in parts], axis)
+
+
+@_decomposes("div")
+def _divide(op: Any, a: Tensor, b: Tensor, rounding: str | None = None) -> Tensor:
+    return (
+        b.reciprocal() * a
+        if rounding is None
+        else op(a.detach(), b.detach(), rounding_mode=rounding)
+    )
+
+
+@_decomposes("masked_fill")
+def _masked_fill(op: Any, x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+    return torch.where(mask, value, x)
+
+
+@_decomposes("addmm", "baddbmm", "addmv")
+def _add_product(op: Any, c: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
+    product = a @ b if alpha == 1 else (a @ b) * alpha
+    return torch.add(product, c, alpha=beta) if beta else product
+
+
+@_decomposes("mv", "dot", "vdot")
+def _times_vector(op: Any, a: Tensor, b: Tensor) -> Tensor:
+    return torch.mm(a.reshape(-1, len(b)), b[:, None]).reshape(a.shape[:-1])
+
+
+@_decomposes("_trilinear")
+def _trilinear(op: Any, *args: Any) -> Tensor:
+    operands = list(args[:3])
+    for index, axes in enumerate(args[3:6]):
+        for axis in sorted(axes):
+            operands[index] = operands[index].unsqueeze(axis)
+    axes = list(range(operands[0].ndim))
+    kept = [axis for axis in axes if axis not in args[6]]
+    return torch.einsum(operands[0], axes, operands[1], axes, operands[2], axes, kept)
+
+
+@_decomposes("linalg_cross")
+def _cross(op: Any, a: Tensor, b: Tensor, axis: int) -> Tensor:
+    return a.roll(-1, axis) * b.roll(1, axis) - a.roll(1, axis) * b.roll(-1, axis)
+
+
+@_decomposes("trace")
+def _trace(op: Any, x: Tensor) -> Tensor:
+    return x.diagonal().sum()
+
+
+@_decomposes("take")
+def _take(op: Any, x: Tensor, index: Tensor) -> Tensor:
+    return x.flatten()[index]
+
+
+@_decomposes("glu")
+def _glu(op: Any, x: Tensor, axis: int) -> Tensor:
+    value, gate = x.chunk(2, axis)
+    return value * gate.sigmoid()
+
+
+@_decomposes("log_sigmoid_forward")
+def _log_sigmoid(op: Any, x: Tensor) -> Tensor:
+    return -F.softplus(-x, threshold=40)
+
+
+@_decomposes("_prelu_kernel")
+def _prelu(op: Any, x: Tensor, slope: Tensor) -> Tensor:
+    positive = x.relu()
+    return positive + (x - positive) * slope
+
+
+@_decomposes("rrelu_with_noise")
+def _rrelu(op: Any, x: Tensor, noise: Tensor, low: float, high: float, *_: Any) -> Tensor:
+    return F.leaky_relu(x, (low + high) / 2)
+
+
+def _finite_peak(x: Tensor, axes: Axes) -> Tensor:
+    return x.detach().amax(_all_if_none(axes, x), True).nan_to_num(0, 0, 0)
+
+
+@_decomposes("_softmax")
+def _softmax(op: Any, x: Tensor, axis: int, *_: Any) -> Tensor:
+    weights = (x - x.detach().amax(axis, True)).exp()
+    return weights * weights.sum(axis, True).reciprocal()
+
+
+@_decomposes("_safe_softmax")
+def _safe_softmax(op: Any, x: Tensor, axis: int, *_: Any) -> Tensor:
+    weights = (x - _finite_peak(x, [axis])).exp()
+    mass = weights.sum(axis, True)
+    return weights * (mass + (mass == 0)).reciprocal()  # a row that is all masked gives zeros
+
+
+@_decomposes("_log_softmax")
+def _log_softmax(op: Any, x: Tensor, axis: int, *_: Any) -> Tensor:
+    shifted = x - x.detach().amax(axis, True)
+    return shifted - shifted.exp().sum(axis, True).log()
+
+
+@_decomposes("logsumexp")
+def _logsumexp(op: Any, x: Tensor, axes: Axes, keep: bool) -> Tensor:
+    peak = _finite_peak(x, axes)
+    return (x - peak).exp().sum(axes, True).log() + peak
+
+
+def _rescale(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+    return x * ((x * x).mean(axes, True) + eps).rsqrt()
+
+
+def _standardise(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+    return _rescale(x - x.mean(axes, True), axes, eps)
+
+
+def _scale_and_shift(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, rank: int = 0
+) -> Tensor:
+    """``rank`` axes follow those that ``weight`` and ``bias`` span."""
+    if weight is not None:
+        x = x * weight[(..., *[None] * rank)]
+    return x if bias is None else x + bias[(..., *[None] * rank)]
+
+
+@_decomposes("native_layer_norm")
+def _layer_norm(op: Any, x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> Tensor:
+    return _scale_and_shift(_standardise(x, [*range(-len(shape), 0)], eps), weight, bias)
+
+
+@_decomposes("_fused_rms_norm")
+def _rms_norm(op: Any, x: Tensor, shape: list[int], weight: Any, eps: float | None) -> Tensor:
+    eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
+    return _scale_and_shift(_rescale(x, [*range(-len(shape), 0)], eps), weight, None)
+
+
+@_decomposes("native_group_norm")
+def _group_norm(op: Any, x: Tensor, weight: Any, bias: Any, *sizes: Any) -> Tensor:
+    rows, _, _, groups, eps = sizes
+    normal = _standardise(x.reshape(rows, groups, -1), [2], eps).reshape(x.shape)
+    return _scale_and_shift(normal, weight, bias, x.ndim - 2)
+
+
+@_decomposes("native_batch_norm")
+def _instance_norm(op: Any, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Tensor:
+    _, _, own_statistics, _, eps = rest
+    if not own_statistics:
+        return NotImplemented
+    return _scale_and_shift(_standardise(x, [0, *range(2, x.ndim)], eps), weight, bias, x.ndim - 2)
+
+
+def _root(x: Tensor, degree: float) -> Tensor:
+    """Like autograd, this gives a norm no derivative at zero."""
+    zero = x == 0
+    return (x + zero).pow(1 / degree).masked_fill(zero, 0)
+
+
+@_decomposes("var", "std", "var_mean", "std_mean")
+def _variance(op: Any, x: Tensor, axes: Axes, correction: float | None, keep: bool) -> Any:
+    mean = x.mean(axes, True)
+    centred, count = x - mean, x.numel() // mean.numel()
+    variance = (centred * centred).sum(axes, True) / (
+        count - (1 if correction is None else correction)
+    )
+    return _root(variance, 2) if op.__name__.startswith("std") else variance, mean
+
+
+@_decomposes("linalg_vector_norm")
+def _norm(op: Any, x: Tensor, degree: float, axes: Axes, *_: Any) -> Tensor:
+    if math.isinf(degree):
+        return (torch.amax if degree > 0 else torch.amin)(x.abs(), _all_if_none(axes, x))
+    if degree in (0, 1):
+        return (x.abs() if degree else (x != 0).to(x.dtype)).sum(axes)
+    return _root((x if degree == 2 else x.abs()).pow(degree).sum(axes), degree)
+
+
+@_decomposes("amax", "amin")
+def _extreme(op: Any, x: Tensor, axes: Axes, keep: bool) -> Tensor:
+    axes = _all_if_none(axes, x)
+    ties = x == op(x.detach(), axes, True)
+    return x.masked_fill(~ties, 0).sum(axes, True) / ties.sum(axes, True)
+
+
+@_decomposes("max", "min", "median", "kthvalue", "sort", "topk", "cummax", "cummin")
+def _select(op: Any, x: Tensor, *args: Any) -> Any:
+    named = dict(zip((argument.name for argument in op._schema.arguments[1:]), args, strict=True))
+    if "dim" not in named:
+        extreme = {"max.default": torch.amax, "min.default": torch.amin}.get(op.__name__)
+        return NotImplemented if extreme is None else extreme(x)
+    index = op(x.detach(), **named)[1]
+    return x.gather(named["dim"], index if index.ndim == x.ndim else index.unsqueeze(named["dim"]))
+
+
+@_decomposes(
+    "max_pool2d_with_indices",
+    "max_pool3d_with_indices",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+)
+def _max_pool(op: Any, x: Tensor, *args: Any) -> Tensor:
+    axes = 2 if "2d" in op.__name__ else 3
+    return x.flatten(-axes).gather(-1, op(x.detach(), *args)[1].flatten(-axes))
+
+
+@_decomposes("cumprod")
+def _cumprod(op: Any, x: Tensor, axis: int, *_: Any) -> Tensor:
+    size, reach = x.shape[axis], 1
+    while reach < size:
+        done, rest = x.split([reach, size - reach], axis)
+        x, reach = torch.cat([done, rest * x.narrow(axis, 0, size - reach)], axis), 2 * reach
+    return x
+
+
+@_decomposes("prod")
+def _prod(op: Any, x: Tensor, *args: Any) -> Tensor:
+    x, axis = (x, args[0]) if len(args) > 1 else (x.flatten(), 0)
+    while (size := x.shape[axis]) > 1:
+        left, right, odd = x.split([size // 2, size // 2, size % 2], axis)
+        x = torch.cat([left * right, odd], axis)
+    return x

@@ -1,0 +1,115 @@
+"""The rule for matrix products, dot products and products that broadcast."""
+
+import math
+import string
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...kernels._backend import Backend
+from .._lanes import Lanes, total, triangle
+from ._node import Curved, Node, Shape, Tangents, Units
+
+
+class Product(Curved):
+    """Multiplies two inputs of equal rank, and adds up the axes where ``shape`` has a 1."""
+
+    crossed = True
+
+    def __init__(self, left: Node, right: Node, shape: Sequence[int]) -> None:
+        super().__init__((left, right), shape, torch.promote_types(left.dtype, right.dtype))
+        self.curved = left.live and right.live
+        self.affine = left.constant or right.constant
+        self.work = self.units = math.prod(map(max, left.shape, right.shape))
+        self.kept = sum(node.size for node in self.inputs if not node.constant)
+
+    def value(self, *inputs: Tensor) -> Tensor:
+        return _fold("Z,Z->Z", inputs[0], inputs[1], self.shape)
+
+    def linearize(self, inputs: Sequence[Tensor], value: Tensor) -> Sequence[Tensor]:
+        return inputs
+
+    def _times(self, lanes: Lanes, factor: Tensor, shape: Shape) -> Lanes:
+        if lanes.base.shape[2:] == shape and math.prod(shape) == self.units:
+            return lanes.times(factor)
+        return Lanes(_fold("LZ,Z->LZ", lanes.dense(), factor, shape))
+
+    def push(self, state: Sequence[Tensor], tangents: Tangents) -> Lanes:
+        if tangents[0] is not None and self.inputs[0] is self.inputs[1]:
+            return self._times(tangents[0], 2 * state[0], self.shape)
+        return total(
+            [self._times(t, state[1 - k], self.shape) for k, t in enumerate(tangents) if t]
+        )
+
+    def pull(self, state: Sequence[Tensor], cotangents: Lanes, index: int) -> Lanes:
+        return self._times(cotangents, state[1 - index], self.inputs[index].shape)
+
+    def second_order(
+        self,
+        state: Sequence[Tensor],
+        first: Tangents,
+        second: Tangents,
+        pairs: Tensor,
+        backend: Backend,
+    ) -> tuple[Lanes, Lanes]:
+        left, right = _both(first)
+        terms = [
+            Lanes(_fold("LZ,LZ->LZ", left[a], right[b], self.shape))
+            for a, b in ((pairs[0], pairs[1]), (pairs[1], pairs[0]))[: 2 - (left is right)]
+        ]
+        terms *= 1 + (left is right)
+        if any(second):
+            terms.append(self.push(state, second))
+        return self.push(state, first), total(terms)
+
+    def as_units(
+        self, state: Sequence[Tensor], cotangents: Lanes, tangents: Tangents
+    ) -> list[Units]:
+        left, right = _both(tangents)
+        return [Units(cotangents.dense(), 2.0, left, None if left is right else right)]
+
+    def _orders(self, lanes: int, outputs: int) -> list[tuple[int, int]]:
+        """The cost of leaving the left tangents, the right ones or the cotangents for last."""
+        sizes = [node.size for node in (*self.inputs, self)]
+        stacks = (outputs * lanes, outputs * lanes, lanes * lanes)
+        return [
+            (stack * self.work + outputs * lanes * lanes * size, 2 * stack * size)
+            for stack, size in zip(stacks, sizes, strict=True)
+        ]
+
+    def contraction_cost(self, lanes: int, outputs: int) -> tuple[int, int]:
+        work, stored = min(self._orders(lanes, outputs))
+        return work, stored + 3 * outputs * lanes * lanes
+
+    def contract(
+        self, state: Sequence[Tensor], cotangents: Lanes, tangents: Tangents, backend: Backend
+    ) -> Tensor:
+        both, given = _both(tangents), cotangents.dense()
+        costs = self._orders(len(both[0]), len(given))
+        last = costs.index(min(costs))
+        if last == 2:
+            pairwise = _fold("XZ,YZ->ZXY", both[0], both[1], self.shape)
+            full = _fold("IZ,ZXY->ZIXY", given, pairwise, None)
+        else:
+            pulled = _fold("IZ,XZ->ZIX", given, both[1 - last], self.inputs[last].shape)
+            full = _fold("ZIX,YZ->ZIXY", pulled, both[last], None)
+        pairs = triangle(len(both[0]), given)
+        packed = (full + full.mT).flatten(2).index_select(2, pairs[0] * len(both[0]) + pairs[1])
+        return packed.expand(state[0].shape[0], -1, -1)
+
+
+def _both(tangents: Tangents) -> tuple[Tensor, Tensor]:
+    left, right = tangents
+    assert left is not None and right is not None
+    return left.dense(), right.dense()
+
+
+def _fold(leading: str, left: Tensor, right: Tensor, shape: Shape | None) -> Tensor:
+    """``left * right``, summed down to ``shape``. ``leading`` is the einsum of the front axes."""
+    operands, out = leading.split("->")
+    first, second = operands.split(",")
+    axes = string.ascii_lowercase[: left.ndim - len(first)]
+    kept = "".join(axis for axis, size in zip(axes, shape or (), strict=False) if size != 1)
+    result = torch.einsum(f"{first}{axes},{second}{axes}->{out}{kept}", left, right)
+    return result.reshape(*result.shape[: len(out)], *(shape or ()))

@@ -1,0 +1,92 @@
+"""Every rule, alone and in random graphs, by every exact strategy."""
+
+import random
+
+import pytest
+import torch
+from taylor_blocks import ACTIVATIONS, BLOCKS, WIDTH, Lambda, shaken, stage
+from taylor_oracle import TOLERANCE, assert_terms, every_plan, finite_differences, oracle
+from torch import nn
+
+import spatialvar_cuda as sv
+
+pytestmark = pytest.mark.filterwarnings("error:spatialvar_cuda is using its exact but slow path")
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_rule_matches_the_oracle(name):
+    model = shaken(
+        nn.Sequential(nn.Linear(3, WIDTH), nn.Tanh(), stage(name, 2), nn.Tanh())
+    ).double()
+    x = torch.randn(2, 3, dtype=torch.float64)
+    want = oracle(model, x)
+    for got in every_plan(model, x):
+        assert_terms(got, want)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_graphs_match_the_oracle(seed):
+    pick = random.Random(seed)
+    torch.manual_seed(seed)
+
+    def merge(x, left, right, product):
+        a, b = left(x).tanh(), right(x).tanh()
+        return x + a * b if product else a - b
+
+    def fork():
+        product = pick.random() < 0.5
+        branches = [stage(name, WIDTH) for name in pick.sample(sorted(BLOCKS), 2)]
+        return Lambda(lambda x, left, right: merge(x.tanh(), left, right, product), *branches)
+
+    m, n = pick.choice([1, 2, 5, 17]), pick.choice([1, 3, 6])
+    model = nn.Sequential(nn.Linear(m, WIDTH), fork(), fork(), fork(), nn.Linear(WIDTH, n))
+    model, x = shaken(model).double(), torch.randn(pick.choice([1, 3]), m, dtype=torch.float64)
+    want = oracle(model, x)
+    for got in every_plan(model, x):
+        assert_terms(got, want)
+
+
+def random_mlp(pick, m, n):
+    layers, width = [], m
+    for _ in range(pick.randint(1, 4)):
+        hidden = pick.randint(5, 40)
+        norm = pick.choice([nn.Identity, nn.BatchNorm1d, nn.LayerNorm, lambda _: nn.Dropout()])
+        activation = pick.choice([nn.ELU, nn.Tanh, nn.SiLU, nn.GELU, nn.Softplus, nn.Mish])
+        inner = nn.Sequential(nn.Linear(hidden, hidden), norm(hidden), activation())
+        layers += [nn.Linear(width, hidden), activation(), Lambda(lambda x, f: x + f(x), inner)]
+        width = hidden
+    return shaken(nn.Sequential(*layers, nn.Linear(width, n)))
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("seed", range(6))
+def test_every_strategy_and_backend_on_random_networks(seed, dtype, device):
+    pick = random.Random(seed)
+    torch.manual_seed(seed)
+    m, n = pick.randint(1, 9), pick.randint(1, 9)
+    model, x = random_mlp(pick, m, n).to(dtype), torch.randn(3, m, dtype=dtype)
+    want = oracle(model, x)
+    for strategy in ("auto", "jets", "sweep", "autodiff"):
+        for backend in ("auto", "native", "triton", "torch"):
+            got = sv.curvature(model.to(device), x.to(device), strategy=strategy, backend=backend)
+            assert_terms([term.cpu() for term in got], want, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("name", [*ACTIVATIONS, "Hardsigmoid"])
+def test_activations_are_finite_at_zero_and_far_out(name):
+    model = nn.Sequential(ACTIVATIONS.get(name, nn.Hardsigmoid)())
+    x = torch.tensor([[0.0, 100.0, -100.0]])
+    for got in every_plan(model, x):
+        assert got.jacobian_gram.isfinite().all() and got.hessian_gram.isfinite().all()
+
+
+def test_the_oracle_agrees_with_finite_differences():
+    model = random_mlp(random.Random(0), 3, 2).double().eval()
+    x = torch.randn(2, 3, dtype=torch.float64)
+    assert_terms(oracle(model, x), finite_differences(model, x), 1e-5)
+
+
+def test_hardsigmoid_which_torch_cannot_differentiate_twice():
+    model = nn.Sequential(nn.Linear(2, 6), nn.Hardsigmoid(), nn.Linear(6, 2), nn.Tanh()).double()
+    x = torch.randn(3, 2, dtype=torch.float64)
+    assert_terms(sv.curvature(model, x), finite_differences(model, x), 1e-4)
