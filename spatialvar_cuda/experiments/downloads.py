@@ -15,8 +15,8 @@ import pooch
 import rarfile
 from filelock import FileLock
 
+from .._files import write_atomically
 from .errors import ExperimentError
-from .files import write_atomically
 
 
 @dataclass(frozen=True)

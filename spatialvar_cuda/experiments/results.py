@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._files import write_atomically
 from .errors import ExperimentError
-from .files import write_atomically
 
 FORMAT_VERSION = 1
 

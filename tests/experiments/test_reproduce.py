@@ -182,6 +182,17 @@ def test_univariate_draws_every_method(tmp_path):
     assert (folder / "univariate.png").exists()
 
 
+def test_a_held_out_run_scores_both_parts_and_adds_the_estimators(tmp_path):
+    command = "multivariate --dimensions 2 --trials 1 --epochs 1 --max-rows 200 --held-out"
+    folder = reproduce(f"{command} --device cpu", tmp_path)
+    scores = {record["method"]: record["scores"] for record in records(folder)}
+    assert set(scores) == {*METHODS, "constant", "wasserstein", "estimator", "truth"}
+    assert all(parts["train"] != parts["held_out"] for parts in scores.values())
+    for method in ("constant", "wasserstein", "estimator"):  # fitted, unlike one epoch of NLL
+        assert scores[method]["held_out"]["kl"] < min(1, scores["nll"]["held_out"]["kl"])
+    assert "CMAE by dimension, held-out rows" in (folder / "report.md").read_text()
+
+
 def test_held_out_rows_are_never_trained_on():
     x = np.arange(200.0)[:, None]
     rows = split_rows(x, -x, 0, Settings(1, 1, 0.1, held_out=True, max_rows=100))
