@@ -146,7 +146,7 @@ def check_level(level: float) -> float:
 @torch.no_grad()
 def _distances(dist: Gaussian, target: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each row's squared Mahalanobis distance, and the number of targets behind it."""
-    target = dist._target("target", target, mask)
+    target = dist._targets("target", target, mask)
     count = (~target.isnan() & ~dist.known).sum(-1, dtype=torch.float64)
     return dist.mahalanobis(target).double().square(), count
 

@@ -41,7 +41,7 @@ class ConditionalMeanAbsoluteError(Metric):
                 f"preds must be a Gaussian, got {type(preds).__name__}. "
                 "Pass Gaussian(mean, covariance)."
             )
-        target = preds._target("target", target, mask)
+        target = preds._targets("target", target, mask)
         self.total += cmae(preds.mean, preds, target, self.group_size, reduction="sum").detach()
         self.rows += (~target.isnan() & ~preds.known).any(-1).sum()
 

@@ -305,6 +305,9 @@ class SpatialVarianceRegressor(RegressorMixin, BaseEstimator):
 
     def _inputs(self, X: ArrayLike) -> Tensor:
         check_is_fitted(self)
+        return self._features(X)
+
+    def _features(self, X: ArrayLike) -> Tensor:
         return _tensor(validate_data(self, X, dtype=np.float64, reset=False))
 
     def _targets(self, y: ArrayLike, x: Tensor) -> Tensor:

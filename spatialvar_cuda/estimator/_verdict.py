@@ -55,12 +55,7 @@ class Verdict:
     ) -> None:
         if "constant" not in predictions:
             raise ValueError(f"predictions must include 'constant', got {list(predictions)}.")
-        seen = ~target.isnan().all(1)
-        if seen.sum() < _MIN_TEST_ROWS:
-            raise ValueError(
-                f"A verdict needs at least {_MIN_TEST_ROWS} held-out rows with a target, "
-                f"got {int(seen.sum())}."
-            )
+        seen = _scored_rows(target)
         if unit is None:
             spread = centre_and_spread(target)[1]
             unit = spread.where(spread > 0, 1.0).to(target.dtype)
@@ -156,11 +151,23 @@ def compare(
             X, y, test_size=test, random_state=shared.random_state
         )
     mean = shared._fit_mean(X, y)
+    target = shared._targets(y_test, shared._features(X_test))
+    _scored_rows(target)
     fitted = {
         kind: copy.copy(shared).set_params(covariance=kind)._fit_covariance(mean)
         for kind in dict.fromkeys(("constant", *methods))
     }
     predictions = {kind: each.predict_distribution(X_test) for kind, each in fitted.items()}
-    verdict = Verdict(predictions, shared._targets(y_test, predictions["constant"].mean), level)
+    verdict = Verdict(predictions, target, level)
     verdict.estimators = fitted
     return verdict
+
+
+def _scored_rows(target: Tensor) -> Tensor:
+    seen = ~target.isnan().all(1)
+    if seen.sum() < _MIN_TEST_ROWS:
+        raise ValueError(
+            f"A verdict needs at least {_MIN_TEST_ROWS} held-out rows with a target, "
+            f"got {int(seen.sum())}."
+        )
+    return seen
