@@ -16,9 +16,9 @@ struct Terms {
 
 // Adds the terms to Height rows of `out`, for pairs[range]. With no pairs, vector j of a row
 // takes vector j of `right`, times the first lane of `left`.
-template <class T, int Height>
+template <class T, int Height, class Repeat>
 __attribute__((noinline)) void add_terms(Rows<T> out, const Terms<T>& terms, const Pair* pairs,
-                                         Range range, Repeater<T> repeat) {
+                                         Range range, Repeat repeat) {
   constexpr int kV = kWidth<T>;
   const Index count = terms.count;
   for (Index j = range.begin; j < range.end; j += kPairsAtOnce) {
@@ -62,6 +62,13 @@ SV_HD bool any_nonzero(const T* lane, Index samples) {
   return false;
 }
 
+// With fewer than 32, loading and storing the Hessian would cost more than is saved.
+inline Index terms_in_cache(Index row_bytes) {
+  constexpr Index kCacheBytes = 28 << 10;
+  const Index fitting = kCacheBytes / (row_bytes + kOutputsAtOnce * kVectorBytes);
+  return larger(32, smaller(fitting, kTermsAtOnce));
+}
+
 // Gathers terms, and adds them to `rows` rows of `out` whenever it holds enough.
 template <class T>
 class Contraction {
@@ -69,15 +76,14 @@ class Contraction {
   const Rows<T> out;
   const Pair* const pairs;
   const Range range;
-  const Index rows, samples;
-  const Repeater<T> repeat;
+  const Index rows, samples, capacity;
   Terms<T> terms;
   const T *cotangents[kTermsAtOnce], *factors[kTermsAtOnce];
 
  public:
   Contraction(const Tile<T>& tile, Rows<T> out, Index rows, const Pair* pairs, Range range)
       : out(out), pairs(pairs), range(range), rows(rows), samples(tile.layout.samples),
-        repeat(tile.repeater()) {
+        capacity(terms_in_cache(tile.layout.jet_pitch * sizeof(T))) {
     terms.count = 0;
     terms.weights = tile.spare;
   }
@@ -86,10 +92,17 @@ class Contraction {
   SV_HD void add(const T* cotangent, const T* factor, const T* left, const T* right) {
     const Index k = terms.count++;
     cotangents[k] = cotangent, factors[k] = factor, terms.left[k] = left, terms.right[k] = right;
-    if (terms.count == kTermsAtOnce) flush();
+    if (terms.count == capacity) flush();
   }
 
   __attribute__((noinline)) void flush() {
+    with_repeater<T>(samples, [&](auto repeat) { flush(repeat); });
+    terms.count = 0;
+  }
+
+ private:
+  template <class Repeat>
+  void flush(Repeat repeat) {
     for (Index blocks = ceil_div(rows, kOutputsAtOnce), row = 0; blocks && terms.count; --blocks) {
       const Index height = ceil_div(rows - row, blocks);
       T* to = terms.weights;
@@ -105,7 +118,6 @@ class Contraction {
       });
       row += height;
     }
-    terms.count = 0;
   }
 };
 

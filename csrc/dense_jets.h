@@ -42,15 +42,16 @@ void activate(const Tile<T>& tile, const Step& step) {
   const Rows<T> a = tile[step.a];
   const Rows<T> firsts = tile[step.b], seconds = tile.plane(step.b, 1);
   const Rows<T> values = tile.plane(step.b, 2);
-  const Repeater<T> repeat = tile.repeater();
-  const JetWriter<T> writer(tile, step);
-  for (Index u = range.begin; u < range.end; ++u) {
-    const T* z = a[u];
-    const Vec<T> first = repeat(firsts[u]), second = repeat(seconds[u]);
-    writer.write(
-        u, load(values[u]), [&](Index c) { return first * load(z + c); },
-        [&](const Pair& p) { return second * repeat(z + p.left) * load(z + p.right); });
-  }
+  with_repeater<T>(tile.layout.samples, [&](auto repeat) {
+    const JetWriter<T> writer(tile, step);
+    for (Index u = range.begin; u < range.end; ++u) {
+      const T* z = a[u];
+      const Vec<T> first = repeat(firsts[u]), second = repeat(seconds[u]);
+      writer.write(
+          u, load(values[u]), [&](Index c) { return first * load(z + c); },
+          [&](const Pair& p) { return second * repeat(z + p.left) * load(z + p.right); });
+    }
+  });
 }
 
 // The second derivative of x * y that comes from their tangents.

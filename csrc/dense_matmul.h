@@ -18,12 +18,18 @@ struct Product {
 template <class T, int Height, int Vectors>
 __attribute__((noinline)) void multiply_rows(const Product<T>& product, Range range) {
   constexpr int kV = kWidth<T>;
+  constexpr Index kLine = 64 / sizeof(T);
   const Product<T> p = product;
   for (Index row = range.begin; row < range.end; row += Height) {
     Index offsets[Height];  // Rows past the end repeat the last, and are not stored.
     SV_UNROLL
     for (int r = 0; r < Height; ++r) offsets[r] = smaller(r, range.end - 1 - row) * p.row_stride;
     const T *left = p.left + row * p.row_stride, *right = p.right.data;
+    SV_UNROLL
+    for (int r = 0; r < Height; ++r) {
+      __builtin_prefetch(p.addend[row + r]);
+      __builtin_prefetch(p.addend[row + r] + Vectors * kV - 1);
+    }
     Vec<T> sums[Height][Vectors] = {};
     Index remaining = p.depth;
     do {
@@ -37,6 +43,7 @@ __attribute__((noinline)) void multiply_rows(const Product<T>& product, Range ra
         SV_UNROLL
         for (int v = 0; v < Vectors; ++v) sums[r][v] += factor * columns[v];
       }
+      __builtin_prefetch(left + 2 * kLine, 0, 2);  // In a transpose, a later pass's weights.
       left += p.depth_stride;
       right += p.right.stride;
     } while (--remaining);
@@ -60,10 +67,27 @@ void multiply_panel(const Product<T>& product, Range range, Index vectors) {
   });
 }
 
+// Rows that straddle cache lines crowd the cache; on Zen 3 this copy gains a tenth to a half.
+template <class T>
+Rows<T> packed(Rows<T> rows, Index depth, Index vectors, T* to) {
+  const Rows<T> copy{to, vectors * kWidth<T>};
+  with_constant<kMostVectors>(vectors, [&](auto count) {
+    constexpr Index kLength = count() * kWidth<T>;
+    for (Index k = 0; k < depth; ++k) {
+      SV_UNROLL
+      for (Index c = 0; c < kLength; c += kWidth<T>) store(copy[k] + c, load(rows[k] + c));
+    }
+  });
+  return copy;
+}
+
 template <class T>
 void matmul(const Tile<T>& tile, const Step& step) {
   constexpr Index kV = kWidth<T>;
-  constexpr Index kPanelBytes = 30 << 10;  // Of `a`, to stay in the first-level cache.
+  constexpr Index kPanelBytes = kVectorBytes == 64 ? 30 << 10 : 24 << 10;  // To stay in cache.
+  constexpr Index kStridedDepth = 128;  // Each such weight holds a cache line of its own.
+  constexpr Index kRowsWorthPacking = 96;
+  alignas(64) T panel[kPanelBytes / sizeof(T)];
   const Rows<T> out = tile[step.out], a = tile[step.a], addend = tile[step.addend];
   const Strided weight = tile.tensors[step.first];
   const bool forward = step.op == Op::kLinear;
@@ -75,16 +99,21 @@ void matmul(const Tile<T>& tile, const Step& step) {
 
   for (Index panels = ceil_div(vectors, kMostVectors), done = 0; panels; --panels) {
     const Index count = ceil_div(vectors - done, panels), column = done * kV;
-    const Index slab = ceil_div(depth, ceil_div(depth * count * kVectorBytes, kPanelBytes));
+    const Index fitting = kPanelBytes / (count * kVectorBytes);
+    const Index most = depth_stride == 1 ? fitting : smaller(fitting, kStridedDepth);
+    const Index slab = ceil_div(depth, ceil_div(depth, most));
+    const bool pack = kVectorBytes < 64 && a.stride > count * kV &&
+                      range.end - range.begin >= kRowsWorthPacking;
     for (Index k = 0; k < depth; k += slab) {
-      const Rows<T> base = k ? out : addend;
+      const Index rows = smaller(slab, depth - k);
+      const Rows<T> base = k ? out : addend, right{a[k] + column, a.stride};
       multiply_panel<T>({{out.data + column, out.stride},
                          {base.data + column, base.stride},
-                         {a[k] + column, a.stride},
+                         pack ? packed(right, rows, count, panel) : right,
                          static_cast<const T*>(weight.data) + k * depth_stride,
                          row_stride,
                          depth_stride,
-                         smaller(slab, depth - k)},
+                         rows},
                         range, count);
     }
     done += count;

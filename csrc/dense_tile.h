@@ -89,6 +89,7 @@ template <class T>
 struct Repeater {
   Bits<T> sample;
 
+  explicit Repeater(Index samples) : sample(positions<T>() & Integer<T>(samples - 1)) {}
   SV_HD Vec<T> operator()(const T* lane) const {
 #if defined(__AVX2__) && !defined(__clang__)
     return __builtin_shuffle(load(lane), sample);
@@ -100,6 +101,13 @@ struct Repeater {
 #endif
   }
 };
+
+// Calls run(repeat). A full tile is spared the shuffle, which on Zen 3 costs four multiply-adds.
+template <class T, class Run>
+SV_HD void with_repeater(Index samples, const Run& run) {
+  if (samples == kWidth<T>) run([](const T* lane) { return load(lane); });
+  else run(Repeater<T>(samples));
+}
 
 struct Range {
   Index begin, end;
@@ -145,7 +153,7 @@ struct Tile : Call {
     return shared + layout.coefficients + plan.coefficients()[coefficients].offset;
   }
   Index live_samples() const { return smaller(layout.samples, batch - first); }
-  Repeater<T> repeater() const { return {positions<T>() & Integer<T>(layout.samples - 1)}; }
+  Repeater<T> repeater() const { return Repeater<T>(layout.samples); }
   Bits<T> first_lane() const { return first_lanes<T>(layout.samples); }
 
   // This thread's part of [0, size).
