@@ -12,6 +12,16 @@ from .._lanes import Lanes
 from ._node import Node, Tangents, Template, per_sample
 
 
+def _channels_last(tensor: Tensor) -> Tensor:
+    """oneDNN and cuDNN reorder images in any other layout, on every call."""
+    if tensor.ndim != 4 or tensor.dtype is not torch.float32:
+        return tensor
+    # Unlike ``contiguous``, this also sets the strides of axes of size 1, which torch goes by.
+    rows, channels, height, width = tensor.shape
+    flat = tensor.permute(0, 2, 3, 1).contiguous().view(-1)
+    return flat.view(rows, height, width, channels).permute(0, 3, 1, 2)
+
+
 class _Weighted(Node):
     """The inputs are the operand, a constant weight and perhaps a constant bias."""
 
@@ -64,9 +74,7 @@ class Convolution(_Weighted):
     ) -> Tensor:
         leading = tensor.shape[: tensor.ndim - len(self.shape) + 1]
         images = tensor.flatten(0, len(leading) - 1)
-        if images.ndim == 4 and images.dtype is torch.float32:
-            # oneDNN and cuDNN reorder any other layout on every call.
-            weight = weight.to(memory_format=torch.channels_last)
+        images, weight = _channels_last(images), _channels_last(weight)
         # The public functions let cuDNN round to TF32.
         cudnn = (False, torch.are_deterministic_algorithms_enabled(), True, False)
         geometry = (self.stride, self.padding, self.dilation, transposed, extra, self.groups)
@@ -121,7 +129,8 @@ class Mapped(Node):
     def _map(self, state: Sequence[Tensor | None], tangents: Sequence[Tensor | None]) -> Tensor:
         like = next(tangent for tangent in tangents if tangent is not None)
         if self.batched:
-            return self.template(like.flatten(0, 2)).view(*like.shape[:2], *self.shape)
+            images = _channels_last(like.flatten(0, 2))
+            return self.template(images).view(*like.shape[:2], *self.shape)
 
         def one_lane(*moving: Tensor) -> Tensor:
             given = iter(moving)
