@@ -1,9 +1,32 @@
 // The Gaussian kernels on CPU: a thread takes a SIMD register's worth of samples at a time.
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include "gaussian_entry.h"
 #include "gaussian_vector_tile.h"
 #include "team_cpu.h"
 
 namespace sv::SV_TARGET::gaussian {
+
+// A large result is fresh memory, and faulting it in 4 KB at a time takes as long as computing it.
+static void ask_for_huge_pages([[maybe_unused]] const Array& result,
+                               [[maybe_unused]] int64_t batch) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kPage = 2 << 20;
+  const int64_t start = reinterpret_cast<intptr_t>(result.data), first = round_up(start, kPage);
+  const int64_t last = (start + batch * result.stride * (result.wide ? 8 : 4)) / kPage * kPage;
+  if (result && last - first >= 2 * kPage)
+    madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
+static const Array& largest_result(const Forward<VectorTile>& body) {
+  return body.op == kCondition ? body.second : body.out;
+}
+static const Array& largest_result(const Backward<VectorTile>& body) {
+  return body.grads.factor ? body.grads.factor : body.grads.covariance;
+}
 
 struct Launcher {
   using Tile = VectorTile;
@@ -11,6 +34,7 @@ struct Launcher {
   template <class Body>
   static void tiles(const Body& body, const Problem& problem) {
     const int64_t n = problem.n;
+    ask_for_huge_pages(largest_result(body), problem.batch);
     launch_cpu(body, ceil_div(problem.batch, Tile::samples), scratch_bytes<Tile>(n, problem.r),
                n * n * (n + problem.r + 16) + 400);
   }

@@ -102,21 +102,29 @@ def check_group_size(group_size: int, n: int) -> None:
         raise ValueError(f"group_size must be a divisor of n = {n}, got {group_size!r}.")
 
 
-def is_plain(mean: Any, covariance: Any, target: Any) -> bool:
-    """Whether these are CPU tensors ``(B, n)``, ``(B, n, n)`` and ``(B, n)`` of one real dtype."""
-    if not (type(mean) is type(covariance) is type(target) is Tensor and mean.ndim == 2):
+def is_plain(mean: Any, covariance: Any) -> bool:
+    """Whether these are CPU tensors ``(B, n)`` and ``(B, n, n)`` of one real dtype."""
+    if not (type(mean) is type(covariance) is Tensor and mean.ndim == 2):
         return False
-    batch, n = shape = mean.shape
-    dtype = mean.dtype
+    batch, n = mean.shape
     return (
         n > 0
-        and target.shape == shape
         and covariance.shape == (batch, n, n)
-        and dtype in _REALS
-        and target.dtype is covariance.dtype is dtype
+        and covariance.dtype is mean.dtype in _REALS
         and mean.is_cpu
         and covariance.is_cpu
+    )
+
+
+def is_plain_pair(mean: Tensor, target: Any) -> bool:
+    """Whether ``target`` is a CPU tensor ``(B, n)`` just like ``mean``, which has been checked."""
+    return (
+        type(target) is Tensor
+        and target.ndim == 2
+        and target.shape == mean.shape
+        and target.dtype is mean.dtype
         and target.is_cpu
+        and mean.is_cpu
     )
 
 

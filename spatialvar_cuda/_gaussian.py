@@ -13,6 +13,8 @@ from ._arguments import (
     as_mean,
     as_real,
     check_group_size,
+    is_plain,
+    is_plain_pair,
     per_row,
     per_target,
     read_targets,
@@ -74,10 +76,10 @@ class Gaussian(Distribution):
         backend: str = "auto",
         validate_args: bool | None = None,
     ) -> None:
-        mean = as_mean(mean)
-        n = mean.shape[-1]
-        parts = Parts(per_row("covariance", covariance, mean, (n, n)))
-        self._moments = Moments(mean, parts, None, True)
+        if not is_plain(mean, covariance):
+            mean = as_mean(mean)
+            covariance = per_row("covariance", covariance, mean, (mean.shape[-1],) * 2)
+        self._moments = Moments(mean, Parts(covariance), None, True)
         self._settings: _Settings = (backend, validate_args, None)
         self.extras = extras
 
@@ -214,6 +216,12 @@ class Gaussian(Distribution):
             mask: True where observed: one flag per target, or ``(B, K)`` for ``K`` equal groups.
                 Whatever ``value`` holds elsewhere is ignored.
         """
+        mean, parts, known, given = self._moments
+        # The loss of every training step, so the usual case skips the broadcasting.
+        if mask is None and known is None and is_plain_pair(mean, value):
+            backend, validate, _ = self._settings
+            check = None if validate is False else "value"
+            return evaluate("log_prob", mean, value, parts, given, backend, check)[0]
         return self._score("log_prob", "value", self._targets("value", value, mask))
 
     def mahalanobis(self, value: Tensor, mask: Tensor | None = None) -> Tensor:

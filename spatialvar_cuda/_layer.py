@@ -247,7 +247,13 @@ class SpatialVariance(nn.Module):
         metric = self.input_variance if noise is None else noise
         shifts = self._order == 2 and noise is not None
         jacobian_gram, hessian_gram, trace = taylor_terms(
-            source, x, context, self.options, metric, trace=shifts
+            source,
+            x,
+            context,
+            self.options,
+            metric,
+            shifts,
+            validate=self.validate_args is not False,
         )
         if jacobian_gram.shape[1] != self.out_features:
             raise ValueError(

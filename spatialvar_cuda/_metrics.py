@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ._arguments import Reduction, check_group_size, check_reduction, is_plain
+from ._arguments import Reduction, check_group_size, check_reduction, is_plain, is_plain_pair
 from ._gaussian import Gaussian, as_gaussian
 from .kernels._gaussian import evaluate
 from .kernels._gaussian_twin import Parts
@@ -35,7 +35,7 @@ def cmae(
     """
     check_reduction(reduction)
     # On a small batch, building a Gaussian would take longer than the kernel.
-    if mask is None and is_plain(mean, covariance, target):
+    if mask is None and is_plain(mean, covariance) and is_plain_pair(mean, target):
         check_group_size(group_size, mean.shape[1])
         parts = Parts(covariance)  # type: ignore[arg-type]
         return evaluate(_OPS[reduction], mean, target, parts, True, "auto", "target", group_size)[0]

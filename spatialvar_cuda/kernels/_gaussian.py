@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ _INPUTS = (
     "Tensor mean, Tensor target, Tensor? covariance, Tensor? k1, Tensor? jacobian_gram, "
     "Tensor? k2, Tensor? hessian_gram, Tensor? factor"
 )
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 def evaluate(
@@ -41,9 +43,13 @@ def evaluate(
     if backend == "torch" or transforming():
         return _run_twin(op, inputs, whole, group_size, backend, check)
     differentiated = needs_grad(*inputs)
-    if not differentiated and not tracing(*inputs):
-        return _run(op, inputs, whole, group_size, backend, check)
     settings = (whole, group_size, backend, check)
+    if not tracing(*inputs):
+        if not differentiated:
+            return _run(op, inputs, *settings)
+        if op == "log_prob" and native.is_chosen(backend, inputs):
+            lone = parts.factor is parts.k1 is parts.k2 is None
+            return (_EagerLogProb.apply((inputs, settings), *inputs[: 3 if lone else 8]),)
     # An exported graph keeps to PyTorch's own ops, so that it runs without this package.
     if is_compiling() and (
         is_exporting() or op == "assemble" or (differentiated and op != "log_prob")
@@ -71,7 +77,19 @@ def _run(
 ) -> list[Tensor]:
     if not native.is_chosen(backend, inputs):
         return _fresh(_run_twin(op, inputs, whole, group_size, backend, check))
-    results, failed = native.forward(op, inputs, whole, group_size)
+    return _launch(native.Call(inputs, whole), op, inputs, whole, group_size, backend, check)
+
+
+def _launch(
+    call: native.Call,
+    op: str,
+    inputs: Inputs,
+    whole: bool,
+    group_size: int,
+    backend: str,
+    check: str | None,
+) -> list[Tensor]:
+    results, failed = call.forward(op, inputs[0], group_size)
     if check and (failed or (not inputs[0].is_cpu and results[0].isnan().any())):
         _raise_if_failed(inputs, whole, backend, check)
     return results
@@ -88,7 +106,8 @@ def _raise_if_failed(inputs: Inputs, whole: bool, backend: str, name: str) -> No
 def _run_backward(upstream: Tensor, *args: Any) -> list[Tensor]:
     whole, wanted, backend = args[8:]
     if native.is_chosen(backend, args):
-        return native.backward(upstream, args[:8], whole, wanted)
+        call = native.Call(args[:8], whole)
+        return list(compress(call.backward(upstream, args[:8], wanted), wanted))
     return _fresh(twin.backward(upstream, args[0], args[1], Parts(*args[2:8]), whole, wanted))
 
 
@@ -129,17 +148,54 @@ class _LogProb(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        whole, _, backend, _ = ctx.settings
-        inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        if not is_compiling() and (
-            torch.is_grad_enabled()
-            or transforming()
-            or torch._C._functorch.is_legacy_batchedtensor(upstream)
-        ):
-            grads = twin.backward(upstream, inputs[0], inputs[1], Parts(*inputs[2:]), whole, wanted)
-        else:
-            grads = _BACKWARD(upstream, *inputs, whole, wanted, backend)
-        return None, *_scatter(grads, wanted)
+        wanted = ctx.needs_input_grad[1:]
+        return None, *_gradients(upstream, ctx.saved_tensors, wanted, ctx.settings)
+
+
+def _needs_twin(upstream: Tensor) -> bool:
+    """Whether this backward pass is itself being differentiated or batched."""
+    return torch.is_grad_enabled() or transforming() or _is_batched(upstream)
+
+
+def _gradients(
+    upstream: Tensor, inputs: Inputs, wanted: Sequence[bool], settings: tuple[Any, ...]
+) -> list[Tensor | None]:
+    whole, _, backend, _ = settings
+    if not is_compiling() and _needs_twin(upstream):
+        grads = twin.backward(upstream, inputs[0], inputs[1], Parts(*inputs[2:]), whole, wanted)
+    else:
+        grads = _BACKWARD(upstream, *inputs, whole, wanted, backend)
+    return _scatter(grads, wanted)
+
+
+class _EagerLogProb(torch.autograd.Function):
+    """``_LogProb`` with half the Python, which is most of the time that a small batch takes.
+
+    It is given no trailing None, and the backward pass reuses the forward pass's checked call.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, job: tuple[Inputs, tuple[Any, ...]], *tensors: Tensor | None) -> Tensor:
+        inputs, settings = job
+        call = native.Call(inputs, settings[0])
+        ctx.state = settings, None if call.copies else call, _places(tensors)
+        ctx.save_for_backward(*tensors)
+        return _launch(call, "log_prob", inputs, *settings)[0]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        settings, call, places = ctx.state
+        tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        # Checkpointing and offloading hand back tensors that lie elsewhere.
+        if call and not (tracing(upstream) or _needs_twin(upstream)) and _places(tensors) == places:
+            return None, *call.backward(upstream, tensors, wanted)
+        absent = 8 - len(tensors)
+        inputs, wanted = (*tensors, *[None] * absent), (*wanted, *[False] * absent)
+        return None, *_gradients(upstream, inputs, wanted, settings)[: len(tensors)]
+
+
+def _places(tensors: Inputs) -> list[Any]:
+    return [(each.data_ptr(), each.stride()) for each in tensors if each is not None]
 
 
 class _TwinBackward(torch.autograd.Function):

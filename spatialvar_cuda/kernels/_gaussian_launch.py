@@ -25,7 +25,7 @@ OPS = (
 _CODES = {op: code for code, op in enumerate(OPS)}
 _TOTALS = ("cmae_sum", "cmae_mean")
 _ABSENT = (0,) * 16
-_FLOAT32, _FLOAT64 = torch.float32, torch.float64
+_FLOAT32, _FLOAT64, _CONTIGUOUS = torch.float32, torch.float64, torch.contiguous_format
 # Float64 numbers of scratch memory per sample: 48 KB of shared memory, which every GPU has, and
 # on CPU about what keeps a tile in the second-level cache.
 _CUDA_SCRATCH, _CPU_SCRATCH = 6144, 52000
@@ -60,42 +60,46 @@ def empty_results(op: str, mean: Tensor, group_size: int) -> list[Tensor]:
 
 
 def empty_gradients(inputs: Inputs, wanted: Sequence[bool]) -> list[Tensor]:
-    return [
-        torch.empty_like(value, memory_format=torch.contiguous_format)
-        for value in compress(inputs, wanted)
-    ]
+    return [torch.empty_like(each, memory_format=_CONTIGUOUS) for each in compress(inputs, wanted)]
 
 
-def forward(op: str, inputs: Inputs, whole: bool, group_size: int) -> tuple[list[Tensor], int]:
-    """The op's results, and whether a sample failed. On a GPU that is not known, and 0."""
-    mean = inputs[0]
-    device = mean.device
-    copies: list[Tensor] = []
-    words = _problem(inputs, whole, device, copies)
-    if group_size < 1 or words[1] % group_size:
-        raise ValueError(f"group_size must divide n = {words[1]}, got {group_size}.")
-    results = empty_results(op, mean, group_size)
-    second = 0
-    if op == "condition":
-        second = results[1].data_ptr()
-    elif op in _TOTALS and not mean.is_cpu:
-        room = mean.new_empty(words[0])
-        second = room.data_ptr()
-    words += (_CODES[op], group_size, results[0].data_ptr(), second)
-    return results, launch("gaussian_forward", device, *words)
+class Call:
+    """Inputs as both kernels take them, checked once. The caller keeps the inputs alive."""
 
+    __slots__ = ("copies", "device", "words")
 
-def backward(upstream: Tensor, inputs: Inputs, whole: bool, wanted: Sequence[bool]) -> list[Tensor]:
-    """The ``wanted`` gradients of ``log_prob``."""
-    device = inputs[0].device
-    copies: list[Tensor] = []
-    words = _problem(inputs, whole, device, copies)
-    words += _describe("upstream", upstream, (words[0],), 1, device, copies)
-    grads = empty_gradients(inputs, wanted)
-    each = iter(grads)
-    words += [next(each).data_ptr() if want else 0 for want in wanted]
-    launch("gaussian_backward", device, *words)
-    return grads
+    def __init__(self, inputs: Inputs, whole: bool) -> None:
+        self.device = inputs[0].device
+        self.copies: list[Tensor] = []
+        self.words = _problem(inputs, whole, self.device, self.copies)
+
+    def forward(self, op: str, mean: Tensor, group_size: int) -> tuple[list[Tensor], int]:
+        """The op's results, and whether a sample failed. On a GPU that is not known, and 0."""
+        words = self.words
+        if group_size < 1 or words[1] % group_size:
+            raise ValueError(f"group_size must divide n = {words[1]}, got {group_size}.")
+        results = empty_results(op, mean, group_size)
+        second = 0
+        if op == "condition":
+            second = results[1].data_ptr()
+        elif op in _TOTALS and not mean.is_cpu:
+            room = mean.new_empty(words[0])
+            second = room.data_ptr()
+        rest = _CODES[op], group_size, results[0].data_ptr(), second
+        return results, launch("gaussian_forward", self.device, *words, *rest)
+
+    def backward(self, upstream: Tensor, inputs: Inputs, wanted: Sequence[bool]) -> list[Any]:
+        """The gradients of ``log_prob`` for the first few inputs, None where not ``wanted``."""
+        copies: list[Tensor] = []
+        words = self.words
+        weights = _describe("upstream", upstream, (words[0],), 1, self.device, copies)
+        grads: list[Any] = [None] * len(inputs)
+        addresses = [0] * 8
+        for index in compress(range(8), wanted):
+            grads[index] = grad = torch.empty_like(inputs[index], memory_format=_CONTIGUOUS)
+            addresses[index] = grad.data_ptr()
+        launch("gaussian_backward", self.device, *words, *weights, *addresses)
+        return grads
 
 
 def _problem(inputs: Inputs, whole: bool, device: torch.device, copies: list[Tensor]) -> list[int]:

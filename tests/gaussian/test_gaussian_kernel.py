@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
+from torch.utils.checkpoint import checkpoint
 
 from spatialvar_cuda.kernels import _gaussian_twin as twin
 from spatialvar_cuda.kernels import _native
@@ -169,6 +170,35 @@ def test_an_input_computed_from_another_is_counted_once():
         return torch.autograd.grad(out, mean)
 
     torch.testing.assert_close(gradient("native"), gradient("torch"))
+
+
+@pytest.mark.parametrize("r", [0, 4])
+@pytest.mark.parametrize("how", ["checkpoint", "offload", "new storage"])
+def test_backward_reads_the_saved_tensors_wherever_they_now_lie(how, r, device):
+    mean, target, parts = example(5, 3, r, device, torch.float64)
+    want = results("torch", mean, target, parts)
+    inputs = leaves(mean, target, parts)
+    present = [t for t in inputs if t is not None]
+    copies = []
+
+    def function(*tensors):
+        copies.extend(None if t is None else t.clone() for t in tensors)
+        return evaluate("log_prob", *copies[-8:-6], Parts(*copies[-6:]), False, "native", None)[0]
+
+    if how == "checkpoint":
+        out = checkpoint(function, *inputs, use_reentrant=False)
+    elif how == "offload":
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+            out = function(*inputs)
+    else:
+        out = function(*inputs)
+    for copy in copies:
+        if copy is not None:
+            old = copy.data
+            copy.data = old.clone()
+            old.fill_(math.nan)
+    got = torch.autograd.grad(out, present, torch.linspace(-1, 2, 5).to(out))
+    torch.testing.assert_close(got, want[-len(present) :])
 
 
 def test_backward_twin_matches_autograd():
