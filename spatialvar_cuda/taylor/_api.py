@@ -198,5 +198,7 @@ def _export(problem: Problem, options: Options, covariance: Tensor | None, trace
     options = dataclasses.replace(options, strategy=strategy, backend="torch")
     seed = Seed.of(covariance, program.point.size, x, program.dtype)
     best = plan(program, options, Job(32, x.device, 1, False, False, True))
-    terms = run_passes(program, best, problem.arguments, seed, options, trace, whole=True)
-    return Terms(*(term if term is None else term.detach() for term in terms))
+    first, second, traces = run_passes(
+        program, best, problem.arguments, seed, options, trace, whole=True
+    )
+    return Terms(first.detach(), second.detach(), None if traces is None else traces.detach())

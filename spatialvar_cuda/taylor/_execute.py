@@ -65,7 +65,7 @@ def run_passes(
         return compute(seed.scale, seed.factor, *tensors)
 
     def chunk(rows: slice) -> Terms:
-        inputs = seed.scale, seed.rows(rows).factor, *program.rows(tensors, rows)
+        inputs: Any = seed.scale, seed.rows(rows).factor, *program.rows(tensors, rows)
         if torch.is_grad_enabled():
             return Terms(*_Recomputed.apply(compute, *inputs))
         return compute(*inputs)

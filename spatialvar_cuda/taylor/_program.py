@@ -100,17 +100,13 @@ class Program:
 
     @cached_property
     def signature(self) -> int:
-        """Equal for two recordings that ran the same ops on the same shapes."""
+        """Equal for two recordings that ran the same ops on the same shapes and numbers."""
         place = {node: index for index, node in enumerate(self.nodes)}
-        steps = [
-            (
-                type(node),
-                getattr(getattr(node, "template", None), "op", None),
-                node.shape,
-                *map(place.get, node.inputs),
-            )
-            for node in self.nodes
-        ]
+        steps = []
+        for node in self.nodes:
+            template = getattr(node, "template", None)
+            call = template and (template.op, repr(template.named))
+            steps.append((type(node), call, node.shape, *map(place.get, node.inputs)))
         return hash((self.dtype, *steps))
 
     @cached_property
@@ -143,9 +139,8 @@ class Program:
 
     def evaluate(self, tensors: Sequence[Tensor], linearize: bool = True) -> tuple[Tensor, States]:
         """The output ``(B, n)``, and the state of each live node's rule."""
-        values = {}
-        for source, tensor in zip(self.sources, tensors, strict=True):
-            values[source] = _widen(source.value(tensor), source)
+        pairs = zip(self.sources, tensors, strict=True)
+        values: dict[Node, Any] = {node: _widen(node.value(given), node) for node, given in pairs}
         states = {}
         for node in self.nodes:
             if node not in values:

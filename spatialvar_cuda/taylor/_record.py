@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 
 from ._aliases import Aliases
@@ -27,13 +27,14 @@ from .rules._table import build, straight_through
 aten = torch.ops.aten
 
 # Ops that use nothing of their tensor argument but its shape, and what they fill the result with.
-_FILLS = {
+_FILLS: dict[str, Any] = {
     **dict.fromkeys(("empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided"), 0),
     **dict.fromkeys(("zero", "zeros_like", "new_zeros"), 0),
     **dict.fromkeys(("ones_like", "new_ones"), 1),
     **dict.fromkeys(("full_like", "new_full"), "fill_value"),
     "fill": "value",
 }
+_SILENT = ("_assert", "_linalg_check_errors", "sym_", "is_same_size")  # these reveal no value
 _ESCAPES = frozenset({"tolist", "numpy", "__array__", "__dlpack__", "data_ptr"})
 
 
@@ -160,7 +161,7 @@ class _Recorder(Watch):
         self, op: OpOverload, given: dict[str, Any], named: dict[str, Any], result: Any
     ) -> None:
         results = list(tensors_in(result))
-        if not results and not op.__name__.startswith(("_assert", "sym_", "is_same_size")):
+        if not results and not op.__name__.startswith(_SILENT):
             for tensor in tensors_in(list(given.values())):
                 self.reveal(tensor, op)
         if not results:
@@ -209,7 +210,7 @@ class _Recorder(Watch):
                 )
             ]
         if name in _FILLS or not first.numel() and len(results) == 1:
-            fill = named.get(_FILLS.get(name), _FILLS.get(name, 0))  # type: ignore[arg-type]
+            fill = named.get(_FILLS.get(name, ""), _FILLS.get(name, 0))
             options = {"dtype": first.dtype, "device": first.device}
             full = Template(
                 aten.full.default, bind(aten.full.default, (list(first.shape), fill), options)
@@ -295,7 +296,7 @@ def _is_masked_fill(name: str, given: dict[str, Any]) -> bool:
 
 
 class _Escapes(TorchFunctionMode):
-    """Sees values leave PyTorch with no op. It also turns off the fused Transformer kernels."""
+    """Sees what happens above autograd: values that leave PyTorch, and calls of custom ops."""
 
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
@@ -304,4 +305,7 @@ class _Escapes(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", None) in _ESCAPES:
             self.recorder.reveal(args[0], f"Tensor.{func.__name__}")
+        if isinstance(func, OpOverload | OpOverloadPacket) and func in EQUIVALENTS:
+            with self:
+                return EQUIVALENTS[func](*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))

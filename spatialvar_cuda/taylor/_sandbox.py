@@ -9,7 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends import mha
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ._shield import Shield
 
 Model = Callable[..., Any]
 
@@ -61,7 +64,7 @@ def sandbox(model: Model, on_entry: Callable[[nn.Module], None] | None = None) -
     """
     thread = threading.get_ident()
     seen: set[int] = set()
-    with _LOCK, ExitStack() as stack:
+    with _LOCK, ExitStack() as stack, Shield() as shield:
 
         def switch_off(library: str) -> None:
             switch = getattr(torch._C, f"_set_{library}_enabled")
@@ -77,6 +80,7 @@ def sandbox(model: Model, on_entry: Callable[[nn.Module], None] | None = None) -
                     if _is_plain(module):
                         for state in (vars(module), module._buffers):
                             stack.callback(_restore, state, dict(state))
+                        shield.buffers.update(map(id, module._buffers.values()))
                     else:
                         stack.callback(setattr, module, "training", module.training)
                     module.training = False
@@ -88,6 +92,8 @@ def sandbox(model: Model, on_entry: Callable[[nn.Module], None] | None = None) -
         enter(model)
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
         if "torch._dynamo" in sys.modules and not torch.compiler.is_exporting():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         # cuDNN's convolutions round to TF32, and its recurrent kernels are opaque.

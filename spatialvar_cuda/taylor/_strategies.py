@@ -89,7 +89,8 @@ def _hessian_terms(
     chunk: Chunk, hessians: Callable[[Tensor, Tensor], Tensor]
 ) -> tuple[Tensor, Tensor | None]:
     """``G`` and the trace, from a function that gives packed Hessians for some of the lanes."""
-    grams, traces = [], []
+    grams: list[Tensor] = []
+    traces: list[Tensor] = []
     for lanes, pairs, fresh in _blocks(chunk.seed.size, chunk.groups, chunk.output):
         packed = hessians(chunk.seeds(lanes), pairs)
         diagonal = (pairs[0] == pairs[1]).to(packed.dtype)

@@ -25,7 +25,7 @@ def register_rule(target: Any, equivalent: Callable[..., Any] | None) -> None:
             first. None removes the rule.
     """
     if isinstance(target, torch._ops.OpOverloadPacket):
-        targets = [getattr(target, name) for name in target.overloads()]
+        targets = [target, *(getattr(target, name) for name in target.overloads())]
     elif isinstance(target, torch._ops.OpOverload) or _is_class(
         target, nn.Module | torch.autograd.Function
     ):

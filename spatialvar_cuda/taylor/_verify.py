@@ -1,5 +1,7 @@
 """Checks a recording of one sample against the model on a real batch."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -63,10 +65,16 @@ def check_independence(problem: Problem, program: Program) -> None:
                 return tensor
             return tensor.masked_fill(spoiled.view(-1, *[1] * (tensor.ndim - 1)), torch.nan)
 
+        everywhere = head.map_rows(spoil)
+        only_x = replace(head, arguments=[everywhere.x, *head.arguments[1:]])
         try:
             with sandbox(problem.model):
-                clean, mean = head.mean(), head.map_rows(spoil).mean(spoil)
+                healthy = ~head.mean().isnan() & ~spoiled[:, None]
+                spreads = (everywhere.mean(spoil).isnan() & healthy).any()
+                through_x = spreads and (only_x.mean(spoil).isnan() & healthy).any()
         except Exception:  # the model may refuse NaN; the values are still compared
             return
-        if (mean.isnan() & ~clean.isnan())[~spoiled].any():
+        if through_x:
             raise mixes_samples()
+        if spreads:
+            raise Unsupported("a context tensor with B rows is shared by all samples")

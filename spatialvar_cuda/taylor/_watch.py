@@ -79,7 +79,8 @@ class Watch(TorchDispatchMode):
 
 def custom_functions(output: Tensor) -> list[Any]:
     """The nodes of ``output``'s autograd graph that come from a ``torch.autograd.Function``."""
-    found, seen, stack = [], set(), [output.grad_fn]
+    found: list[Any] = []
+    seen, stack = set(), [output.grad_fn]
     while stack:
         node = stack.pop()
         if node is not None and node not in seen:

@@ -214,3 +214,9 @@ def stage(name, outputs):
     block = nn.Sequential(Lambda(torch.clone), BLOCKS[name](), nn.Flatten()).eval()
     size = block(torch.rand(2, WIDTH)).shape[1]
     return nn.Sequential(block, nn.Linear(size, outputs))
+
+
+def mlp(m, n, *middle):
+    """A float64 network with ``middle`` at its width of 8."""
+    layers = nn.Linear(m, 8), nn.SiLU(), *middle, nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, n)
+    return shaken(nn.Sequential(*layers)).double()

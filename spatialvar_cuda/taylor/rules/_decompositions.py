@@ -5,7 +5,7 @@ Each takes the op and then its arguments in order. It returns the op's leading o
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 Decomposition = Callable[..., Any]
 DECOMPOSITIONS: dict[str, Decomposition] = {}
-Axes = Sequence[int] | None
+Axes = list[int] | None
 
 
 def _decomposes(*names: str) -> Callable[[Decomposition], Decomposition]:
@@ -150,11 +150,11 @@ def _logsumexp(op: Any, x: Tensor, axes: Axes, keep: bool) -> Tensor:
     return (x - peak).exp().sum(axes, True).log() + peak
 
 
-def _rescale(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+def _rescale(x: Tensor, axes: list[int], eps: float) -> Tensor:
     return x * ((x * x).mean(axes, True) + eps).rsqrt()
 
 
-def _standardise(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+def _standardise(x: Tensor, axes: list[int], eps: float) -> Tensor:
     return _rescale(x - x.mean(axes, True), axes, eps)
 
 

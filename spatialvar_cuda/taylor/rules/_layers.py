@@ -94,7 +94,7 @@ class Convolution(_Weighted):
             for size, kernel, stride, padding, dilation in geometry
         ]
         result = self._convolve(cotangents.dense(), state, None, not self.transposed, extra)
-        return Lanes(result[(..., *map(slice, sizes))])
+        return Lanes(result[tuple(map(slice, (*result.shape[:2], *self.inputs[0].shape)))])
 
 
 class Mapped(Node):

@@ -55,7 +55,7 @@ class Node:
         self.shape: Shape = tuple(shape)
         self.size = math.prod(shape)
         self.dtype = dtype
-        self.level = max((node.level for node in inputs), default=Level.CONSTANT)
+        self.level: Level = max((node.level for node in inputs), default=Level.CONSTANT)
 
     @property
     def live(self) -> bool:

@@ -54,11 +54,12 @@ class Elementwise(Curved):
         ((k, _, bend),) = state.second
         shape = (state.like.shape[0], *self.shape)
 
-        def flat(lanes: Lanes | None) -> Tensor | None:
-            return lanes and lanes.dense().expand(-1, *shape).flatten(1)  # type: ignore[return-value]
+        def flat(lanes: Lanes | None) -> Tensor:
+            return _dense(lanes).expand(-1, *shape).flatten(1)
 
-        slopes = [_tensor(c, state.like).expand(shape).flatten() for c in (state.first[k], bend)]
-        out = jet_activation(*slopes, flat(first[k]), flat(second[k]), pairs, backend=backend)  # type: ignore[call-arg, arg-type]
+        d1, d2 = (_tensor(c, state.like).expand(shape).flatten() for c in (state.first[k], bend))
+        bends = None if second[k] is None else flat(second[k])
+        out = jet_activation(d1, d2, flat(first[k]), bends, pairs, backend=backend)
         return Lanes(out[0].unflatten(1, shape)), Lanes(out[1].unflatten(1, shape))
 
     def as_units(self, state: Partials, cotangents: Lanes, tangents: Tangents) -> list[Units]:
@@ -102,10 +103,10 @@ def flatten_units(
 ) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
     """Each of the four with its units on one axis, and ``rows`` samples if that is given."""
     cotangents, weight, left, right = units
-    stacks = [cotangents, left] + [right] * (right is not None)
-    shape = common_leading([stack.movedim((0, 1), (-2, -1)) for stack in stacks], 2)  # type: ignore[union-attr]
+    stacks = [stack for stack in (cotangents, left, right) if stack is not None]
+    shape = common_leading([stack.movedim((0, 1), (-2, -1)) for stack in stacks], 2)
     # The units may come in any order, so take the one in which the tangents lie in memory.
-    order = sorted(range(2, left.ndim), key=lambda axis: -left.stride(axis)) if rows else None
+    order = sorted(range(2, left.ndim), key=lambda axis: -left.stride()[axis]) if rows else None
 
     def flat(stack: Tensor) -> Tensor:
         stack = stack.expand(-1, -1, *shape)

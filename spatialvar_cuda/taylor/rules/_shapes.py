@@ -95,7 +95,8 @@ class Slice(Rearrange):
         self.axis, self.span = axis % len(shape) - len(shape), span
 
     def value(self, tensor: Tensor) -> Tensor:  # type: ignore[override]
-        return tensor[(..., self.span, *[slice(None)] * (-1 - self.axis))]
+        span = self.span
+        return torch.ops.aten.slice(tensor, self.axis, span.start, span.stop, span.step)
 
     def transpose(self, tensor: Tensor) -> Tensor:
         whole = tensor.new_zeros(*_leading(tensor, self), *self.source.shape)

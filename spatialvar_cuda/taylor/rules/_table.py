@@ -140,7 +140,7 @@ def _gather(op: OpOverload, named: Named, result: Tensor) -> Node | None:
 
 @_rule("mm", "bmm", "addmm")
 def _matmul(op: OpOverload, named: Named, result: Tensor) -> Node | None:
-    left, right = named.get("mat1", named["self"]), named["mat2"]
+    left, right = named["mat1" if "mat1" in named else "self"], named["mat2"]
     if not result.is_floating_point() or (left.constant and right.constant):
         return None
     if result.ndim == 2 and right.constant:
@@ -189,7 +189,9 @@ def _pointwise(op: OpOverload, named: Named, result: Tensor) -> Node | None:
     elif name == "div" and "other" in nodes and nodes["other"].live:
         return None
     elif name == "mul" and len(live) == 2 and live[0].size != live[1].size:
-        return Product(*(with_rank(node, result.ndim) for node in live), result.shape)  # type: ignore[call-arg]
+        return Product(
+            with_rank(live[0], result.ndim), with_rank(live[1], result.ndim), result.shape
+        )
     if name == "masked_fill" and "value" in nodes:
         return None  # it takes a tensor with no axes, so it cannot have one per sample
     for key, node in nodes.items():
