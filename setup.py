@@ -117,7 +117,7 @@ def build_library(folder, nvcc):
         "  depfile = $out.d\n  deps = gcc\n  description = $out",
         "rule link\n  command = $run $in -o $out\n  description = $out",
     ]
-    for output, source, command in steps:
+    for output, source, command in reversed(steps):  # the slowest first, so that none runs alone
         path = re.sub(r"([$ :])", r"$\1", str(source))
         lines.append(f"build {output}: compile {path}\n  run = {words(command)}")
     lines.append(f"build _C.so: link {' '.join(step[0] for step in steps)}\n  run = {words(link)}")

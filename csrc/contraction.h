@@ -5,6 +5,7 @@
 // for a <= c, row by row. Here are its arguments, and the body that CUDA runs.
 #pragma once
 
+#include "packet.h"
 #include "strided.h"
 
 namespace sv::SV_TARGET {
@@ -35,8 +36,12 @@ void contraction_entry(SV_STRIDED_PARAMETERS(cotangents), SV_STRIDED_PARAMETERS(
 template <class T, int Side>
 struct ContractionBody {
   static constexpr int kLanes = Side * Side, kOutputs = 16, kUnits = 32;
-  static constexpr int kPitch = kUnits + 1;  // odd, so that rows fall in different banks
-  static constexpr size_t kScratchBytes = (kOutputs * kUnits + 4 * Side * kPitch) * sizeof(T);
+  static constexpr int kWide = Packet<T>::kSize, kPackets = kUnits / kWide;
+  struct Row {
+    Packet<T> packets[kPackets + 1];  // one to spare, so that rows fall in different banks
+    SV_HD T& operator[](int u) { return packets[u / kWide].values[u % kWide]; }
+  };
+  static constexpr size_t kScratchBytes = (kOutputs + 4 * Side) * sizeof(Row);
   Contraction<T> job;
   int64_t slices;
 
@@ -57,12 +62,9 @@ struct ContractionBody {
     const int64_t end = smaller(job.units, (slice + 1) * length);
     const bool two_sided = job.right.data;
 
-    struct alignas(16) Row { T values[kUnits]; };
     Row* scaled = static_cast<Row*>(scratch);
-    T* tangents = reinterpret_cast<T*>(scaled + kOutputs);  // left at a, at c; right at a, at c
+    Row *left = scaled + kOutputs, *right = left + 2 * Side;  // each at a, then at c
     const int a = team.lane / Side, c = team.lane % Side;
-    const T *left_a = tangents + a * kPitch, *left_c = tangents + (Side + c) * kPitch;
-    const T *right_a = left_a + 2 * Side * kPitch, *right_c = left_c + 2 * Side * kPitch;
     T sums[kOutputs] = {};
     for (int64_t u0 = slice * length; u0 < end; u0 += kUnits) {
       for (int e = team.lane; e < kOutputs * kUnits; e += kLanes) {
@@ -70,7 +72,7 @@ struct ContractionBody {
         T value = 0;
         if (i < job.n && u < end)
           value = *job.cotangents.at(b, i, u) * (job.weight.data ? *job.weight.at(b, 0, u) : 1);
-        scaled[e / kUnits].values[e % kUnits] = value;
+        scaled[e / kUnits][e % kUnits] = value;
       }
       for (int e = team.lane; e < (two_sided ? 4 : 2) * Side * kUnits; e += kLanes) {
         const int r = e / kUnits;
@@ -78,21 +80,23 @@ struct ContractionBody {
         T value = 0;
         if (row < job.m && u < end)
           value = r < 2 * Side ? *job.left.at(b, row, u) : *job.right.at(b, row, u);
-        tangents[r * kPitch + e % kUnits] = value;
+        left[r][e % kUnits] = value;
       }
       team.sync();
-      T products[kUnits];
-      SV_UNROLL
-      for (int u = 0; u < kUnits; ++u)
-        products[u] = two_sided ? (left_a[u] * right_c[u] + left_c[u] * right_a[u]) / 2
-                                : left_a[u] * left_c[u];
-      SV_UNROLL
-      for (int i = 0; i < kOutputs; ++i) {
-        T sum = 0;
+      T parts[kOutputs] = {};
+      for (int p = 0; p < kPackets; ++p) {
+        const Packet<T> x = left[a].packets[p], y = left[Side + c].packets[p];
+        const Packet<T> products =
+            two_sided ? (x * right[Side + c].packets[p] + y * right[a].packets[p]) * Packet<T>(0.5)
+                      : x * y;
         SV_UNROLL
-        for (int u = 0; u < kUnits; ++u) sum += scaled[i].values[u] * products[u];
-        sums[i] += sum;
+        for (int i = 0; i < kOutputs; ++i) {
+          const Packet<T> factors = scaled[i].packets[p];
+          for (int k = 0; k < kWide; ++k) parts[i] += factors.values[k] * products.values[k];
+        }
       }
+      SV_UNROLL
+      for (int i = 0; i < kOutputs; ++i) sums[i] += parts[i];
       team.sync();
     }
     if (a0 + a > c0 + c || c0 + c >= job.m) return;

@@ -5,6 +5,8 @@
 // stream from L2). Each product t_a t_c costs one multiply and feeds up to kMostOutputs sums.
 #include "contraction.h"
 
+#include <array>
+
 #include "simd.h"
 #include "team_cpu.h"
 
@@ -21,6 +23,17 @@ template <class T>
 constexpr int kChunk = 2048 / sizeof(T);  // kMostOutputs rows of it fit a 32 KB L1
 template <class T>
 constexpr int kPitch = kChunk<T> + 64 / sizeof(T);  // room for the vector that packing overshoots
+
+// AVX2 cannot compress a vector. For each mask, here is the order of 32-bit words that does.
+template <class T>
+constexpr auto kLiveFirst = [] {
+  constexpr int kWords = sizeof(T) / 4;
+  std::array<uint64_t, (1 << 8 / kWords)> orders{};
+  for (unsigned mask = 0; mask < orders.size(); ++mask)
+    for (int word = 7; word >= 0; --word)
+      if (mask >> (word / kWords) & 1) orders[mask] = orders[mask] << 8 | word;
+  return orders;
+}();
 
 // The units of one chunk: of `blocks` vectors' worth from unit `begin` on, those that count.
 template <class T>
@@ -49,6 +62,12 @@ struct Chunk {
       const Vec<T> values = load_first(from, count), zero{};
       if constexpr (sizeof(T) == 4) return _mm512_cmp_ps_mask(values, zero, _CMP_NEQ_UQ);
       else return _mm512_cmp_pd_mask(values, zero, _CMP_NEQ_UQ);
+    }
+#elif defined(__AVX2__)
+    if (stride == 1 && count == W) {
+      const auto live = Vec<T>(load(from) != 0);
+      if constexpr (sizeof(T) == 4) return _mm256_movemask_ps(live);
+      else return _mm256_movemask_pd(live);
     }
 #endif
     unsigned mask = 0;
@@ -91,6 +110,16 @@ struct Chunk {
       if constexpr (sizeof(T) == 4)
         store(to, _mm512_maskz_compress_ps(mask, _mm512_maskz_loadu_ps(mask, from)));
       else store(to, _mm512_maskz_compress_pd(mask, _mm512_maskz_loadu_pd(mask, from)));
+      to += __builtin_popcount(mask);
+    }
+    return true;
+#elif defined(__AVX2__)
+    const int count = blocks, last = int(end - begin) - (count - 1) * W;
+    for (int block = 0; block < count; ++block, from += W) {
+      const unsigned mask = masks[block];
+      const Vec<T> values = block + 1 < count ? load(from) : load_first(from, last);
+      const __m256i order = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kLiveFirst<T>[mask]));
+      store(to, Vec<T>(_mm256_permutevar8x32_ps(__m256(values), order)));
       to += __builtin_popcount(mask);
     }
     return true;

@@ -6,8 +6,9 @@
 #pragma once
 
 #include <cmath>
+#include <initializer_list>
 
-#include "team.h"
+#include "packet.h"
 
 namespace sv::SV_TARGET {
 
@@ -54,6 +55,18 @@ struct JetBody {
     }
   }
 };
+
+// Calls `run` with the same job over packets if every row is aligned for them, or else as it is.
+template <class T, class Run>
+void with_widest_loads(const JetBody<T>& body, const Run& run) {
+  uintptr_t bits = body.size * sizeof(T);
+  for (const T* row : {body.d1, body.d2, body.first, body.second}) bits |= uintptr_t(row);
+  if ((bits | uintptr_t(body.out_first) | uintptr_t(body.out_second)) % 16) return run(body);
+  const auto wide = [](const T* row) { return reinterpret_cast<Packet<T>*>(const_cast<T*>(row)); };
+  run(JetBody<Packet<T>>{wide(body.d1), wide(body.d2), wide(body.first), wide(body.second),
+                         body.pairs, wide(body.out_first), wide(body.out_second), body.m,
+                         body.count, body.size / Packet<T>::kSize});
+}
 
 template <class T, void (*Run)(JetBody<T>)>
 void jet_entry(const T* d1, const T* d2, const T* first, const T* second, const int64_t* pairs,

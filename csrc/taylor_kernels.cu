@@ -29,10 +29,12 @@ void contract(const Contraction<T>& job, int64_t slices) {
 }
 
 template <class T>
-void activate(JetBody<T> body) {
-  body.rows = 8;
-  body.columns = 1024;
-  launch_cuda<256>(body, body.items(), 0);
+void activate(JetBody<T> job) {
+  with_widest_loads(job, [](auto body) {
+    body.rows = 8;
+    body.columns = 1024;
+    launch_cuda<256>(body, body.items(), 0);
+  });
 }
 
 // Throws if the driver is too old for this runtime, or the build holds no code for this GPU.

@@ -89,10 +89,14 @@ void check_jet(int64_t size, int lanes) {
   const int64_t m = 3, count = 4, pairs[] = {0, 0, 1, 2, 0, 2, 1, 1};
   const Block<T> d(1, 2, size), first(1, m, size), second(1, count, size);
   Block<T> out_first(1, m, size), out_second(1, count, size);
-  const JetBody<T> body{d.view().at(0, 0), d.view().at(0, 1), first.values.data(),
-                        second.values.data(), pairs, out_first.values.data(),
-                        out_second.values.data(), m, count, size, 2, 16};
-  launch_threads(body, body.items(), 0, lanes);
+  const JetBody<T> job{d.view().at(0, 0), d.view().at(0, 1), first.values.data(),
+                       second.values.data(), pairs, out_first.values.data(),
+                       out_second.values.data(), m, count, size};
+  with_widest_loads(job, [&](auto body) {
+    expect_close("bytes in a load", sizeof(*body.d1), size % 4 ? sizeof(T) : 16, 0);
+    body.rows = 2, body.columns = 16;
+    launch_threads(body, body.items(), 0, lanes);
+  });
   for (int64_t r = 0; r < size; ++r) {
     for (int64_t a = 0; a < m; ++a)
       expect_close("first order", out_first(0, a, r), d(0, 0, r) * first(0, a, r), kTolerance<T>);
@@ -113,6 +117,7 @@ void check_all() {
   check_contraction<T, 8>(3, 9, 40, 1, false);
   check_contraction<T, 2>(17, 5, 100, 3, true);
   check_jet<T>(37, 4);
+  check_jet<T>(76, 4);
 }
 
 }  // namespace

@@ -49,8 +49,9 @@ struct CudaTeam {
 constexpr int kBlockThreads = 128;
 constexpr size_t kDefaultSharedBytes = 48 * 1024;
 
+// Asking for two blocks an SM leaves ptxas 128 registers or more. Unasked, it spills to fit more.
 template <int Lanes, class Body>
-__global__ void __launch_bounds__(Lanes > 32 ? Lanes : kBlockThreads)
+__global__ void __launch_bounds__(Lanes > 32 ? Lanes : kBlockThreads, 2)
     team_kernel(const Body body, int64_t items, unsigned pitch) {
   extern __shared__ __align__(16) char shared[];
   const unsigned slot = threadIdx.x / Lanes;

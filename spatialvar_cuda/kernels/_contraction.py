@@ -24,7 +24,7 @@ def contraction(
     """``out[b, i, (a, c)] = Σ_u cotangents[i, b, u]·weight[b, u]·left[a, b, u]·right[c, b, u]``.
 
     The result is symmetrised in ``(a, c)``. All tensors may have any strides. The CPU kernel
-    never reads a unit whose weight is 0. When autograd records the call, the twin runs.
+    skips each unit whose weight is 0. When autograd records the call, the twin runs.
 
     Args:
         cotangents: ``(n, B, N)``.

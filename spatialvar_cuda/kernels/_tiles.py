@@ -19,7 +19,7 @@ class Tile(NamedTuple):
     registers: int | None = None  # stated where ptxas would spill to fit one more block on an SM
 
 
-GRAM = (Tile(16, 64, 2), Tile(32, 32, 4, registers=128), Tile(64, 16, 8))
+GRAM = (Tile(16, 64, 2), Tile(32, 32, 4, registers=224), Tile(64, 16, 8))
 GRAM_BACKWARD = (Tile(16, 64, 4), Tile(32, 64, 4))
 CONTRACTION = (Tile(16, 32, 4), Tile(32, 32, 4))
 CONTRACTION_FLOAT64 = (Tile(16, 16, 4), Tile(32, 16, 4, registers=168))  # a step of 32 spills

@@ -114,7 +114,8 @@ def _launch(
 ) -> None:
     sizes = {"ROWS": tile.rows, "STEP": tile.step}
     schedule = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}
-    _start(kernel, grid, device, args, flags | sizes | schedule | {"enable_fp_fusion": True})
+    fused = {"enable_fp_fusion": True}  # Triton 3.10 stops making multiply-adds unless asked
+    _start(kernel, grid, device, args, flags | sizes | schedule | fused)
 
 
 def _start(

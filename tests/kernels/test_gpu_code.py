@@ -3,19 +3,20 @@
 import functools
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from spatialvar_cuda.kernels import _tiles
+from spatialvar_cuda.kernels import _taylor_checks, _tiles
 
 ROOT = Path(__file__).parents[2]
 CSRC = ROOT / "csrc"
 DRIVERS = sorted(path.name for path in CSRC.glob("*_race.cpp"))
+TILES = {tile for table in vars(_tiles).values() if isinstance(table, tuple) for tile in table}
 SHARED_BYTES = 99 * 1024  # sm_86 and sm_89 give a block this much, sm_80 and sm_90 more
 SPILLED_BYTES = 64  # ptxas may park a few words to fit one more block; more is a tile too large
 
@@ -24,36 +25,50 @@ def run(*command, **environment):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
 
+def report(script, *arguments):
+    pytest.importorskip("triton")
+    command = sys.executable, Path(__file__).with_name(script), "--json", *arguments
+    result = run(*command, TRITON_INTERPRET="0")
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
 @pytest.mark.parametrize("arch", [80, 90])
 def test_every_triton_tile_compiles_within_the_limits(arch):
-    pytest.importorskip("triton")
-    script = Path(__file__).with_name("triton_report.py")
-    result = run(sys.executable, script, "--json", f"--archs={arch}", TRITON_INTERPRET="0")
-    assert result.returncode == 0, result.stderr
-    rows = [json.loads(line) for line in result.stdout.splitlines()]
-    tables = [table for table in vars(_tiles).values() if isinstance(table, tuple)]
-    assert {tuple(row["tile"]) for row in rows} == {tile for table in tables for tile in table}
+    rows = report("triton_report.py", f"--archs={arch}")
+    assert {tuple(row["tile"]) for row in rows} == TILES
     for row in rows:
         assert row["shared_bytes"] <= SHARED_BYTES, row
         assert row["spilled_bytes"] <= SPILLED_BYTES, row
-        assert row["widest_load"] == 16, row
+        assert "16" in row["global_loads"], row
         if row["kernel"].startswith("contraction"):
             assert row["matrix"], row
         else:  # only the contraction asks for TF32, and it splits each value in two
             assert "tf32" not in row["matrix"], row
 
 
+@pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
 @pytest.mark.parametrize("source", sorted(path.name for path in CSRC.glob("*.cu")))
-def test_cuda_compiles_with_no_warning_and_no_spill(source, tmp_path):
-    nvcc = shutil.which("nvcc") or pytest.skip("needs nvcc")
-    result = run(
-        *(nvcc, "-std=c++17", "-O3", "--expt-relaxed-constexpr", "-Werror=all-warnings"),
-        *("-gencode=arch=compute_80,code=[sm_80,sm_90]", "-Xptxas=-v"),
-        *("-c", CSRC / source, "-o", tmp_path / "out.o"),
-    )
-    assert result.returncode == 0, result.stderr
-    spills = re.findall(r"(\d+) bytes spill stores", result.stderr)
-    assert spills and max(map(int, spills)) <= SPILLED_BYTES, result.stderr
+def test_cuda_compiles_with_no_warning_and_no_spill(source):
+    rows = report("cuda_report.py", CSRC / source)
+    assert {row["arch"] for row in rows} == {80, 90}
+    for row in rows:
+        assert row["spilled_bytes"] == 0, row
+        if row["kernel"].startswith("Contraction"):
+            assert set(row["shared_loads"]) == {"16"}, row
+        if "Packet" in row["kernel"]:
+            assert "16" in row["global_loads"], row
+
+
+def test_the_doctor_runs_every_triton_tile(monkeypatch):
+    launch = pytest.importorskip("spatialvar_cuda.kernels._triton_launch")
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    seen = set()
+    monkeypatch.setattr(launch, "_launch", lambda _, grid, tile, *args, **flags: seen.add(tile))
+    for dtype in (torch.float32, torch.float64):
+        for check in _taylor_checks.checks(device, dtype):
+            check.run("triton")
+    assert seen == TILES
 
 
 @pytest.fixture(scope="module")

@@ -7,14 +7,13 @@ a stand-in, which names the target. TRITON_INTERPRET must not be set.
 """
 
 import argparse
-import json
 import re
-import subprocess
 import tempfile
 from functools import partial
 
 import torch
 import triton
+from compiler_report import cuobjdump, load_widths, show
 from triton.backends.compiler import GPUTarget
 
 from spatialvar_cuda.kernels import _tiles, _triton_launch
@@ -59,18 +58,15 @@ def resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        usage = subprocess.check_output(command, text=True)
+        usage = cuobjdump("--dump-resource-usage", cubin.name)
+        code = cuobjdump("--dump-sass", cubin.name)
     ptx = kernel.asm["ptx"]
-    loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx)
-    widths = [int(count or 1) * int(bits) // 8 for count, bits in loads]
-    widths += [int(size, 16) for size in re.findall(r"cp\.async\.c[ag].*\], (0x\w+)", ptx)]
     matrix = re.search(r"\b(wgmma|mma)\.(?:mma_async\.)?sync\.aligned\.(\w+)\S*\.(tf32|f64)", ptx)
     return {
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared_bytes": kernel.metadata.shared,
-        "widest_load": max(widths),
+        "global_loads": load_widths(code, "LDG(?:STS)?"),
         "matrix": ".".join(matrix.groups()) if matrix else "",
     }
 
@@ -99,12 +95,7 @@ def main():
     parser.add_argument("--only", default="", help="kernels whose name holds this")
     parser.add_argument("--json", action="store_true", help="one JSON object a line")
     args = parser.parse_args()
-    for index, row in enumerate(compile_all(args.archs, 255 if args.odd else 256, args.only)):
-        if args.json:
-            print(json.dumps(row))
-            continue
-        for cells in [row.keys()] * (index == 0) + [row.values()]:
-            print("{:26}{:>5}{:>9}{:>10}{:>14}{:>13}{:>12}  {:21}{}".format(*cells), flush=True)
+    show(list(compile_all(args.archs, 255 if args.odd else 256, args.only)), args.json)
 
 
 if __name__ == "__main__":
