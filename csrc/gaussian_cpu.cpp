@@ -9,15 +9,16 @@
 
 namespace sv::SV_TARGET::gaussian {
 
-// A large result is fresh memory, and faulting it in 4 KB at a time takes as long as computing it.
+// From 32 MB up, glibc maps fresh memory for every tensor, and faulting that in 4 KB at a time
+// takes as long as computing the result. Smaller blocks are reused, and gain nothing.
 static void ask_for_huge_pages([[maybe_unused]] const Array& result,
                                [[maybe_unused]] int64_t batch) {
 #ifdef MADV_HUGEPAGE
-  constexpr int64_t kPage = 2 << 20;
+  constexpr int64_t kPage = 2 << 20, kAlwaysFresh = 32 << 20;
+  const int64_t bytes = batch * result.stride * (result.wide ? 8 : 4);
   const int64_t start = reinterpret_cast<intptr_t>(result.data), first = round_up(start, kPage);
-  const int64_t last = (start + batch * result.stride * (result.wide ? 8 : 4)) / kPage * kPage;
-  if (result && last - first >= 2 * kPage)
-    madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  if (result && bytes >= kAlwaysFresh)
+    madvise(reinterpret_cast<void*>(first), (start + bytes - first) / kPage * kPage, MADV_HUGEPAGE);
 #endif
 }
 

@@ -49,7 +49,7 @@ def evaluate(
             return _run(op, inputs, *settings)
         if op == "log_prob" and native.is_chosen(backend, inputs):
             lone = parts.factor is parts.k1 is parts.k2 is None
-            return (_EagerLogProb.apply((inputs, settings), *inputs[: 3 if lone else 8]),)
+            return (_apply_eager((inputs, settings), *inputs[: 3 if lone else 8]),)
     # An exported graph keeps to PyTorch's own ops, so that it runs without this package.
     if is_compiling() and (
         is_exporting() or op == "assemble" or (differentiated and op != "log_prob")
@@ -169,7 +169,7 @@ def _gradients(
 
 
 class _EagerLogProb(torch.autograd.Function):
-    """``_LogProb`` with half the Python, which is most of the time that a small batch takes.
+    """``_LogProb`` with less Python, which is most of the time that a small batch takes.
 
     It is given no trailing None, and the backward pass reuses the forward pass's checked call.
     """
@@ -178,24 +178,23 @@ class _EagerLogProb(torch.autograd.Function):
     def forward(ctx: Any, job: tuple[Inputs, tuple[Any, ...]], *tensors: Tensor | None) -> Tensor:
         inputs, settings = job
         call = native.Call(inputs, settings[0])
-        ctx.state = settings, None if call.copies else call, _places(tensors)
+        ctx.state = settings, None if call.strided else call
         ctx.save_for_backward(*tensors)
         return _launch(call, "log_prob", inputs, *settings)[0]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        settings, call, places = ctx.state
+        settings, call = ctx.state
         tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        # Checkpointing and offloading hand back tensors that lie elsewhere.
-        if call and not (tracing(upstream) or _needs_twin(upstream)) and _places(tensors) == places:
+        if call and not (tracing(upstream) or _needs_twin(upstream)) and call.reads(tensors):
             return None, *call.backward(upstream, tensors, wanted)
         absent = 8 - len(tensors)
         inputs, wanted = (*tensors, *[None] * absent), (*wanted, *[False] * absent)
         return None, *_gradients(upstream, inputs, wanted, settings)[: len(tensors)]
 
 
-def _places(tensors: Inputs) -> list[Any]:
-    return [(each.data_ptr(), each.stride()) for each in tensors if each is not None]
+# `Function.apply` adds only what `torch.func` needs, which never gets here, and costs 7 µs.
+_apply_eager = super(torch.autograd.Function, _EagerLogProb).apply  # type: ignore[misc]
 
 
 class _TwinBackward(torch.autograd.Function):

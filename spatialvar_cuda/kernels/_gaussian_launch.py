@@ -66,12 +66,17 @@ def empty_gradients(inputs: Inputs, wanted: Sequence[bool]) -> list[Tensor]:
 class Call:
     """Inputs as both kernels take them, checked once. The caller keeps the inputs alive."""
 
-    __slots__ = ("copies", "device", "words")
+    __slots__ = ("device", "strided", "words")
 
     def __init__(self, inputs: Inputs, whole: bool) -> None:
         self.device = inputs[0].device
-        self.copies: list[Tensor] = []
-        self.words = _problem(inputs, whole, self.device, self.copies)
+        self.strided: list[Tensor] = []
+        self.words = _problem(inputs, whole, self.device, self.strided)
+
+    def reads(self, tensors: Inputs) -> bool:
+        """Whether the first few inputs lie where they did, which checkpointing can change."""
+        addresses = [0 if each is None else each.data_ptr() for each in tensors]
+        return addresses == self.words[4 : 4 + 2 * len(tensors) : 2]
 
     def forward(self, op: str, mean: Tensor, group_size: int) -> tuple[list[Tensor], int]:
         """The op's results, and whether a sample failed. On a GPU that is not known, and 0."""
@@ -90,9 +95,9 @@ class Call:
 
     def backward(self, upstream: Tensor, inputs: Inputs, wanted: Sequence[bool]) -> list[Any]:
         """The gradients of ``log_prob`` for the first few inputs, None where not ``wanted``."""
-        copies: list[Tensor] = []
+        strided: list[Tensor] = []
         words = self.words
-        weights = _describe("upstream", upstream, (words[0],), 1, self.device, copies)
+        weights = _describe("upstream", upstream, (words[0],), 1, self.device, strided)
         grads: list[Any] = [None] * len(inputs)
         addresses = [0] * 8
         for index in compress(range(8), wanted):
@@ -102,25 +107,28 @@ class Call:
         return grads
 
 
-def _problem(inputs: Inputs, whole: bool, device: torch.device, copies: list[Tensor]) -> list[int]:
-    """The arguments that both kernels start with. The caller keeps ``copies`` alive."""
+def _problem(inputs: Inputs, whole: bool, device: torch.device, strided: list[Tensor]) -> list[int]:
+    """The arguments that both kernels start with. The caller keeps ``strided`` alive.
+
+    That list gets each input that is not contiguous, or the copy that is read in its place.
+    """
     mean, target, covariance, k1, jacobian, k2, hessian, factor = inputs
     batch, n = vector = mean.shape
     matrix = (batch, n, n)
     words = [batch, n, 0, whole, *_ABSENT]
-    words[4:6] = _describe("mean", mean, vector, n, device, copies)
-    words[6:8] = _describe("target", target, vector, n, device, copies)
+    words[4:6] = _describe("mean", mean, vector, n, device, strided)
+    words[6:8] = _describe("target", target, vector, n, device, strided)
     if covariance is not None:
-        words[8:10] = _describe("covariance", covariance, matrix, n * n, device, copies)
+        words[8:10] = _describe("covariance", covariance, matrix, n * n, device, strided)
     if k1 is not None or jacobian is not None:
-        words[10:12] = _describe("k1", k1, (batch,), 1, device, copies)
-        words[12:14] = _describe("jacobian_gram", jacobian, matrix, n * n, device, copies)
+        words[10:12] = _describe("k1", k1, (batch,), 1, device, strided)
+        words[12:14] = _describe("jacobian_gram", jacobian, matrix, n * n, device, strided)
     if k2 is not None or hessian is not None:
-        words[14:16] = _describe("k2", k2, (batch,), 1, device, copies)
-        words[16:18] = _describe("hessian_gram", hessian, matrix, n * n, device, copies)
+        words[14:16] = _describe("k2", k2, (batch,), 1, device, strided)
+        words[16:18] = _describe("hessian_gram", hessian, matrix, n * n, device, strided)
     if factor is not None:
         r = words[2] = factor.shape[2]
-        words[18:20] = _describe("factor", factor, (batch, n, r), n * r, device, copies)
+        words[18:20] = _describe("factor", factor, (batch, n, r), n * r, device, strided)
     return words
 
 
@@ -130,7 +138,7 @@ def _describe(
     shape: Sequence[int],
     stride: int,
     device: torch.device,
-    copies: list[Tensor],
+    strided: list[Tensor],
 ) -> tuple[int, int]:
     """The address and layout of a tensor. ``stride`` is the size of one sample."""
     if not tensor.is_contiguous():
@@ -138,7 +146,7 @@ def _describe(
             stride = tensor.stride(0)
         else:
             tensor = tensor.contiguous()
-            copies.append(tensor)
+        strided.append(tensor)
     if tensor.dtype is _FLOAT64:
         return pointer(name, tensor, shape, _FLOAT64, device, True), 2 * stride + 1
     return pointer(name, tensor, shape, _FLOAT32, device, True), 2 * stride
