@@ -82,14 +82,15 @@ struct Forward {
       const int first = group * group_size;
       const auto present = g.dot(g.seen, g.seen, first, first + group_size) != 0;
       const Value error = g.group_error(first, group_size);
-      errors[group] = present ? error : g.all(kNaN);
-      total += present ? error : g.all(0);
-      count += present ? g.all(1) : g.all(0);
+      errors[group] = pick(present, error, g.all(kNaN));
+      total += pick(present, error, g.all(0));
+      count += pick(present, g.all(1), g.all(0));
     });
     // Each lane writes out the errors that it made.
     if (op == kConditionalErrors) return g.write(out, 1, groups, errors, 1 + g.spoil);
     total = g.team.sum(total), count = g.team.sum(count);
-    put(g, (count != 0 ? total / count : g.all(op == kCmaeRows ? kNaN : kEmptyRow)) + g.spoil);
+    const Value nothing = g.all(op == kCmaeRows ? kNaN : kEmptyRow);
+    put(g, pick(count != 0, total / count, nothing) + g.spoil);
   }
 };
 

@@ -56,7 +56,7 @@ struct Algebra {
         inverse(seen + n), pull(inverse + n) {}
 
   static SV_HD Value all(double x) { return Value{} + x; }
-  static SV_HD Value magnitude(Value x) { return x < 0 ? -x : x; }
+  static SV_HD Value magnitude(Value x) { return pick(x < 0, -x, x); }
   static SV_HD Value dot(const Value* a, const Value* b, int begin, int end) {
     Value sum{};
     for (int k = begin; k < end; ++k) sum += a[k] * b[k];
@@ -132,15 +132,16 @@ struct Algebra {
     Value count{}, faults{};
     each(0, n, [&](int i) {
       const auto present = target[i] == target[i];
-      count += seen[i] = present ? all(1) : all(0);
-      white[i] = present ? target[i] - mean[i] : all(0);
+      seen[i] = pick(present, all(1), all(0));
+      count += seen[i];
+      white[i] = pick(present, target[i] - mean[i], all(0));
       faults += (white[i] - white[i]) + (mean[i] - mean[i]);
     });
     for (int i = 0; i < n; ++i) {
       const Value allowed = kAsymmetry * kAsymmetry * sigma[i * p + i];
       each(0, i + 1, [&](int j) {
         const Value lower = sigma[i * p + j], upper = sigma[j * p + i], gap = lower - upper;
-        faults = gap * gap <= magnitude(allowed * sigma[j * p + j]) ? faults : all(kNaN);
+        faults = pick(gap * gap <= magnitude(allowed * sigma[j * p + j]), faults, all(kNaN));
         if (j < i) sigma[j * p + i] = 0.5 * (lower + upper);
       });
     }
@@ -157,9 +158,9 @@ struct Algebra {
     for (int j = 0; j < n; ++j) {
       const Value* row = sigma + j * p;
       const Value keep = Masked ? seen[j] : all(1);
-      const Value variance = keep != 0 ? row[j] : all(1);
+      const Value variance = pick(keep != 0, row[j], all(1));
       const Value pivot = variance - dot(row, row, 0, j);
-      spoil = pivot > n * kEpsilon * magnitude(variance) ? spoil : all(kNaN);
+      spoil = pick(pivot > n * kEpsilon * magnitude(variance), spoil, all(kNaN));
       const Value scale = 1 / Tile::root(pivot);
       if (team.lane == 0) inverse[j] = scale;
       products(sigma, p, j + 1, rows, row, 1, 0, j, [&](int i, Value sum) {
@@ -221,10 +222,10 @@ struct Algebra {
     team.sync();
     factorise(2 * n + 1);
     products(work, p, 0, n, white, 1, 0, n,
-             [&](int i, Value sum) { mean[i] = seen[i] != 0 ? target[i] : mean[i] + sum; });
+             [&](int i, Value sum) { mean[i] = pick(seen[i] != 0, target[i], mean[i] + sum); });
     for (int j = 0; j < n; ++j)
       products(work, p, j, n, work + j * p, 1, 0, n, [&](int i, Value sum) {
-        const Value rest = seen[i] + seen[j] != 0 ? all(0) : sigma[j * p + i] - sum;
+        const Value rest = pick(seen[i] + seen[j] != 0, all(0), sigma[j * p + i] - sum);
         sigma[i * p + j] = sigma[j * p + i] = rest;
       });
     team.sync();

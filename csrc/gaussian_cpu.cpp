@@ -1,4 +1,4 @@
-// The Gaussian kernels on CPU: a thread takes a SIMD register's worth of samples at a time.
+// The Gaussian kernels on CPU: a thread takes two SIMD registers of samples at a time.
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -37,7 +37,7 @@ struct Launcher {
     const int64_t n = problem.n;
     ask_for_huge_pages(largest_result(body), problem.batch);
     launch_cpu(body, ceil_div(problem.batch, Tile::samples), scratch_bytes<Tile>(n, problem.r),
-               n * n * (n + problem.r + 16) + 400);
+               2 * n * n * (n + problem.r + 16) + 600);
   }
 
   template <class Body>

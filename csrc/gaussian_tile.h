@@ -1,8 +1,8 @@
 // How the Gaussian kernels move samples between tensors and a team's scratch memory.
 //
 // A tile is the samples that one team works on, and a Value holds one float64 for each of them.
-// On CUDA that is one sample and a double. On CPU (gaussian_vector_tile.h) it is a SIMD register's
-// worth of samples, so the same body runs vectorised across them, however small n is.
+// On CUDA that is one sample and a double. On CPU (gaussian_vector_tile.h) it is two SIMD
+// registers of samples, so the same body runs vectorised across them, however small n is.
 #pragma once
 
 #include <cmath>
@@ -28,6 +28,8 @@ struct Array {
     else static_cast<float*>(data)[at] = float(value);
   }
 };
+
+SV_HD double pick(bool condition, double yes, double no) { return condition ? yes : no; }
 
 // One sample. Neighbouring lanes move neighbouring elements, so global accesses coalesce.
 struct ScalarTile {

@@ -27,7 +27,7 @@ _TOTALS = ("cmae_sum", "cmae_mean")
 _ABSENT = (0,) * 16
 _FLOAT32, _FLOAT64, _CONTIGUOUS = torch.float32, torch.float64, torch.contiguous_format
 # Float64 numbers of scratch memory per sample: 48 KB of shared memory, which every GPU has, and
-# on CPU about what keeps a tile in the second-level cache.
+# on CPU a few MB for each thread's tile of samples.
 _CUDA_SCRATCH, _CPU_SCRATCH = 6144, 52000
 
 #: ``(mean, target, *parts)``
