@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ._expansion import Expansion
+from ._precision import WideBuffers
 from ._statistics import centre_and_spread, second_moment
 
 Coefficients = tuple[Tensor | None, Tensor | None, Tensor | None]
@@ -26,7 +27,7 @@ Coefficients = tuple[Tensor | None, Tensor | None, Tensor | None]
 _LOG_RANGE = (-20.0, 10.0)
 
 
-class _LearnedHead(nn.Module):
+class _LearnedHead(WideBuffers):
     """A small network on the standardised point, whose last layer starts at zero."""
 
     _version = 1
@@ -84,8 +85,10 @@ class _LearnedHead(nn.Module):
             with torch.autocast(point.device.type, enabled=False):
                 return self.forward(point)
         # asinh is linear near 0 and logarithmic far out, which tames inputs far from the data.
-        features = ((point.to(self.centre.dtype) - self.centre) * self.inverse_spread).asinh()
-        return self._coefficients(self.last(self.body(features)))
+        centre, last = self.centre, self.last
+        features = ((point.to(centre.dtype) - centre) * self.inverse_spread).asinh()
+        raw = last(self.body(features.to(last.weight.dtype)))
+        return self._coefficients(raw.to(centre.dtype))
 
     def _coefficients(self, raw: Tensor) -> Coefficients:
         raise NotImplementedError
@@ -190,7 +193,7 @@ class SpatialVarianceHead(_LearnedHead):
         return k1, k2, self._factor(matrix, matrix[:, :: n + 1].clamp(*_LOG_RANGE).exp())
 
 
-class PropagationHead(nn.Module):
+class PropagationHead(WideBuffers):
     """``k1 = 1`` and ``k2 = ½``: with ``input_covariance``, second-order error propagation.
 
     Args:

@@ -12,12 +12,13 @@ from ._expansion import Expansion, concatenate, take_rows
 from ._gaussian import Gaussian
 from ._heads import SpatialVarianceHead
 from ._model import Model, call_and_capture, call_model, check_batch, flatten_rows
+from ._precision import WideBuffers
 from ._statistics import centre_and_spread
 from .kernels._gaussian_faults import refuse_infinite_targets, refuse_values
 from .taylor import Options, evaluating, taylor_terms
 
 
-class SpatialVariance(nn.Module):
+class SpatialVariance(WideBuffers):
     """Gives a regression model a covariance per sample, ``Σ = k1·JJᵀ + k2·Tr(H_i H_j) + k3``.
 
     The mean is the model's output in whatever mode the model is in. ``J`` and ``H`` are those of
@@ -229,6 +230,8 @@ class SpatialVariance(nn.Module):
             raise TypeError(
                 f"model must return a tensor or (mean, *extras), got {type(mean).__name__}."
             )
+        if rows == 1 and mean.shape[:1] != (1,):  # squeeze() has dropped the batch axis
+            mean = mean[None]
         flat = flatten_rows("The model's output", mean, rows, "out_features", self.out_features)
         if reads_values(x, self.validate_args) and not math.isfinite(point.detach().sum()):
             if at is not None:

@@ -64,6 +64,24 @@ def test_an_empty_batch():
     assert dist.covariance_matrix.shape == (0, 4, 4) and dist.log_prob(y).shape == (0,)
 
 
+@pytest.mark.parametrize("n", [1, 4])
+def test_a_model_that_squeezes_its_output_predicts_one_sample(n):
+    model, (x, y) = mlp(3, n), table(5, 3, n)
+    layer = sv.SpatialVariance(lambda t: model(t).squeeze(), 3, n, head=Fixed(n))
+    assert_close(layer(x[:1]).log_prob(y[:1]), layer(x).log_prob(y)[:1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_keeps_the_units_of_the_data(dtype):
+    model, x, y = mlp().float(), 1e3 * torch.randn(40, 3), 1e5 * torch.randn(40, 4)
+    model[0].weight.data /= 1e3
+    layer = sv.SpatialVariance(model, 3, 4).initialize(x, y)
+    nn.init.normal_(layer.head.last.weight, std=0.1)
+    want = layer(x).log_prob(y)
+    assert_close(layer.to(dtype)(x.to(dtype)).log_prob(y), want, rtol=2e-3, atol=0)
+    assert layer.head.last.weight.dtype == dtype and layer.head.base.dtype == torch.float32
+
+
 def test_terms_are_not_rounded_to_float32():
     model = nn.Linear(1, 2, bias=False)
     model.weight.data = torch.tensor([[10001.0], [10003.0]])
