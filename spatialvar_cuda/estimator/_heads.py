@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from .._heads import CholeskyHead, Coefficients, DiagonalHead, SpatialVarianceHead
 from ._wasserstein import WassersteinHead
-from ._tune import T
 
 Head = DiagonalHead | CholeskyHead | SpatialVarianceHead
 
@@ -26,7 +25,7 @@ def make_head(kind: str, m: int, n: int) -> Head:
         "wasserstein": WassersteinHead,
         "spatial": SpatialVarianceHead,
     }
-    return classes[kind](m, n, hidden=T["hh"])
+    return classes[kind](m, n)
 
 
 class ShrunkHead(nn.Module):

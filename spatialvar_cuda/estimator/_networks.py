@@ -99,10 +99,6 @@ def default_network(m: int, n: int, hidden: Sequence[int]) -> nn.Module:
     last = nn.Linear((m, *hidden)[-1], n)
     nn.init.zeros_(last.weight)
     nn.init.zeros_(last.bias)
-    from ._tune import T
-    with torch.no_grad():
-        layers[0].weight.mul_(T["w0"]); layers[0].bias.mul_(T["w0"])
-        for l in layers[2::2]: l.weight.mul_(T["w1"])
     return nn.Sequential(*layers, last)
 
 

@@ -20,11 +20,14 @@ from ..training import Batches, Learner, Record, train
 from ._heads import ShrunkHead
 from ._networks import MeanNetwork, square_root
 from ._wasserstein import WassersteinHead, pseudo_label_roots
-from ._tune import T
 
 _ROWS_AT_ONCE = 2048
 _START_ROWS = 8192
 _CLIP_NORM = 5.0
+_WEIGHT_DECAY = 0.01
+_STEPS_PER_EPOCH = 12  # sets the default batch size, within _BATCH_SIZES
+_BATCH_SIZES = (64, 256)
+_AVERAGED_EPOCHS = 3
 
 #: The loss of each row at the given indices.
 RowLoss = Callable[[Tensor], Tensor]
@@ -65,7 +68,7 @@ def fit_mean(mean: MeanNetwork, task: Task) -> Record:
     def loss(rows: Tensor) -> Tensor:
         return knee * (1 + squared_distance(rows).double() / knee).sqrt()
 
-    return _run("mean", mean, loss, task, task.learning_rate * T["lr"], T["wd"], T["pat"])
+    return _run("mean", mean, loss, task)
 
 
 def fit_covariance(layer: SpatialVariance, task: Task, joint: bool) -> Record:
@@ -87,7 +90,7 @@ def fit_covariance(layer: SpatialVariance, task: Task, joint: bool) -> Record:
     def nll(rows: Tensor) -> Tensor:
         return -layer(expand(rows)).log_prob(y[rows])
 
-    loss = _soften(nll, task)
+    loss = _soften(nll, task, leeway=2)
     if isinstance(head, WassersteinHead):
         roots = pseudo_label_roots(x, y, task.training, head.base)
 
@@ -95,7 +98,7 @@ def fit_covariance(layer: SpatialVariance, task: Task, joint: bool) -> Record:
             return head.bound(x[rows], roots[rows])
 
     trained = nn.ModuleList([head, layer.model] if joint else [head])
-    record = _run("covariance", trained, loss, task, task.learning_rate * T["lr2"], T["wd2"], T["pat2"])
+    record = _run("covariance", trained, loss, task)
     with torch.no_grad():
         layer.head = _shrink(layer, expand, task)
     return record
@@ -140,9 +143,9 @@ def _evaluate(loss: RowLoss, rows: Tensor) -> Tensor:
         return torch.cat([loss(chunk) for chunk in rows.split(_ROWS_AT_ONCE)]).double()
 
 
-def _soften(nll: RowLoss, task: Task) -> RowLoss:
-    """Let the loss grow logarithmically beyond what a plausible row could have."""
-    width = T["soft"] * (task.y.shape[1] + 10)
+def _soften(nll: RowLoss, task: Task, leeway: float) -> RowLoss:
+    """Let the loss grow logarithmically from ``leeway·(n + 10)`` nats above a typical row's."""
+    width = leeway * (task.y.shape[1] + 10)
     knee = float(_evaluate(nll, task.training[:_ROWS_AT_ONCE]).median()) + width
 
     def loss(rows: Tensor) -> Tensor:
@@ -152,18 +155,18 @@ def _soften(nll: RowLoss, task: Task) -> RowLoss:
     return loss
 
 
-def _run(name: str, module: nn.Module, loss: RowLoss, task: Task, lr: float, wd, pat) -> Record:
-    size = task.batch_size or min(max(len(task.training) // T["steps"], 32), T["bmax"])
+def _run(name: str, module: nn.Module, loss: RowLoss, task: Task) -> Record:
+    size = task.batch_size or int(np.clip(len(task.training) // _STEPS_PER_EPOCH, *_BATCH_SIZES))
     batches = Batches(task.training, batch_size=size, seed=task.seed)
     learner = Learner(
         module,
         lambda rows: loss(rows).mean(),
-        lr=lr,
-        weight_decay=wd,
+        lr=task.learning_rate,
+        weight_decay=_WEIGHT_DECAY,
         validate=lambda: _evaluate(loss, task.validation).mean(),
-        patience=pat,
+        patience=task.patience,
         clip_norm=_CLIP_NORM,
-        average=T["avg"] * len(batches),
+        average=_AVERAGED_EPOCHS * len(batches),
     )
     with tqdm(total=task.max_epochs, desc=name, unit="epoch", disable=not task.verbose) as bar:
         train([learner], batches, task.max_epochs, on_epoch=lambda _: bar.update())
@@ -189,7 +192,7 @@ def _shrink(
         terms = (k1, seen.jacobian_gram, k2, seen.hessian_gram)
         return -Gaussian.from_terms(seen.mean, *terms, factor).log_prob(y)
 
-    loss = _soften(nll, task)
+    loss = _soften(nll, task, leeway=20)  # Guarding against rare rows is what shrinkage is for.
 
     def objective(logs: np.ndarray) -> float:
         shrunk.weights.copy_(torch.from_numpy(np.exp(logs)))

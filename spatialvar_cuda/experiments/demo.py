@@ -50,7 +50,9 @@ def run(args: argparse.Namespace) -> int:
         max_epochs=args.epochs, random_state=args.seed, verbose=True
     )
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # Steps this small gain nothing from more, and stall on a busy machine.
+    torch.set_num_threads(
+        1
+    )  # Steps this small gain nothing from more, and stall on a busy machine.
     try:
         verdict = compare(x, y, settings, test=test, methods=tuple(_PANELS))
     finally:

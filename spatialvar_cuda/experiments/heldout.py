@@ -36,9 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--epochs", type=at_least(1), help="at most this many (default: the estimator's)")
     add("--all-rows", action="store_true", help="lift the cap on training rows")
     add("--no-ngboost", action="store_true", help="leave out NGBoost, which takes most of the time")
-    add(
-        "--only-constant", action="store_true", help="no other baseline, and no missing targets"
-    )
+    add("--only-constant", action="store_true", help="no other baseline, and no missing targets")
     add("--data", type=Path, help="a folder of data sets (default: $SPATIALVAR_DATA, or download)")
     add("--out", type=Path, default=Path("results"), help="holds a folder for each run")
 
@@ -63,7 +61,9 @@ def run(args: argparse.Namespace) -> int:
         seeded = SpatialVarianceRegressor(**estimator.get_params() | {"random_state": seed})
         for name in dict.fromkeys(args.sets):
             real = name in tables
-            split = split_table(tables[name], seed, not args.all_rows) if real else split_noise(seed)
+            split = (
+                split_table(tables[name], seed, not args.all_rows) if real else split_noise(seed)
+            )
             cache = results.folder / f"ngboost-{name}-{seed}.npz" if ngboost and real else None
             baselines = ("constant",) if args.only_constant else BASELINES
             work = {"complete": partial(_complete_rows, seeded, split, baselines, cache)}

@@ -13,7 +13,7 @@ from .uci_data import Table, split_columns
 Array = NDArray[np.float64]
 
 # NGBoost solves a system of n(n + 3)/2 equations per row and round, which sets these caps.
-MAX_ROWS = 4000
+MAX_ROWS = 2000
 MAX_ROWS_WIDE = 1000
 WIDE = 20
 
