@@ -6,7 +6,6 @@
 #pragma once
 
 #include <cmath>
-#include <initializer_list>
 
 #include "packet.h"
 
@@ -60,8 +59,9 @@ struct JetBody {
 template <class T, class Run>
 void with_widest_loads(const JetBody<T>& body, const Run& run) {
   uintptr_t bits = body.size * sizeof(T);
-  for (const T* row : {body.d1, body.d2, body.first, body.second}) bits |= uintptr_t(row);
-  if ((bits | uintptr_t(body.out_first) | uintptr_t(body.out_second)) % 16) return run(body);
+  const T* rows[] = {body.d1, body.d2, body.first, body.second, body.out_first, body.out_second};
+  for (const T* row : rows) bits |= uintptr_t(row);
+  if (bits % 16) return run(body);
   const auto wide = [](const T* row) { return reinterpret_cast<Packet<T>*>(const_cast<T*>(row)); };
   run(JetBody<Packet<T>>{wide(body.d1), wide(body.d2), wide(body.first), wide(body.second),
                          body.pairs, wide(body.out_first), wide(body.out_second), body.m,

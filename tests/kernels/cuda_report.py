@@ -33,7 +33,7 @@ def compile_file(source, archs):
         command = [
             *("nvcc", "-std=c++17", "-O3", "--expt-relaxed-constexpr", "-Werror=all-warnings"),
             *(f"-gencode=arch=compute_{min(archs)},code=[{codes}]", "-Xptxas=-v"),
-            *("--fatbin", source.resolve(), "-o", "out"),
+            *("-c", source.resolve(), "-o", "out"),
         ]
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if result.returncode:
