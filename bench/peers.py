@@ -4,6 +4,7 @@ All accumulate in float32 and build no autograd graph through the weights, which
 """
 
 import copy
+import functools
 import importlib.util
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ import torch
 from harness import Contender
 from torch import Tensor, nn
 from torch.func import hessian, jacfwd, jacrev, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 PAPER = "paper"
@@ -26,10 +28,10 @@ def _per_sample(model: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda sample: frozen(sample.view(1, *x.shape[1:])).flatten()
 
 
-def _attending(function: Callable, x: Tensor) -> Callable:
-    """Calls ``function(x)`` with the one form of attention that has second derivatives."""
+def _attending(function: Callable) -> Callable:
+    """``function`` of the flat samples, with the attention that has second derivatives."""
 
-    def run():
+    def run(x: Tensor):
         fast = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
@@ -68,25 +70,39 @@ def nested_terms(function: Callable, outer: Callable, inner: Callable) -> Callab
     return terms
 
 
+def _batched(model: nn.Module, x: Tensor, nesting: str, chunk_size: int | None = None) -> Callable:
+    terms = nested_terms(_per_sample(model, x), *_NESTINGS[nesting])
+    return _attending(vmap(terms, chunk_size=chunk_size))
+
+
 def torch_func(
     model: nn.Module,
     x: Tensor,
-    with_compile: bool = False,
     nestings: tuple[str, ...] = tuple(_NESTINGS),
     chunk_size: int | None = None,
-) -> dict[str, Callable | Contender]:
-    function = _per_sample(model, x)
-    batched = {
-        name: vmap(nested_terms(function, *_NESTINGS[name]), chunk_size=chunk_size)
+) -> dict[str, Callable]:
+    suffix = f", chunks of {chunk_size}" if chunk_size else ""
+    return {
+        f"{TORCH_FUNC} {name}{suffix}": functools.partial(_batched(model, x, name, chunk_size), x)
         for name in nestings
     }
-    found = {f"{TORCH_FUNC} {name}": _attending(terms, x) for name, terms in batched.items()}
-    if with_compile:
+
+
+def torch_compile(model: nn.Module, x: Tensor, nesting: str) -> dict[str, Contender]:
+    """Traced with ``make_fx`` first, since Dynamo raises on BatchNorm under these transforms."""
+
+    @functools.cache
+    def compiled() -> Callable:
+        traced = make_fx(_batched(model, x, nesting))(x)
+        for node in traced.graph.nodes:
+            if node.target is torch.ops.aten._efficientzerotensor.default:
+                node.target = torch.ops.aten.zeros.default  # Inductor would read a null pointer.
+        traced.graph.eliminate_dead_code()
+        traced.recompile()
         torch.compiler.reset()
-        for name in batched.keys() - {"rev-rev"}:
-            compiled = torch.compile(batched[name], dynamic=False, fullgraph=True)
-            found[f"torch.compile {name}"] = Contender(_attending(compiled, x), compiles=True)
-    return found
+        return torch.compile(traced, dynamic=False, fullgraph=True, options={"cpp_wrapper": True})
+
+    return {f"torch.compile {nesting}": Contender(lambda: compiled()(x), compiles=True)}
 
 
 def jitted_jax(model: nn.Module, x: Tensor) -> dict[str, Contender]:

@@ -4,10 +4,12 @@ import functools
 
 import peers
 import pytest
+import torch
 import workloads
-from harness import Target, nudger
+from harness import Contender, Target, nudger
 
 import spatialvar_cuda as sv
+from spatialvar_cuda.taylor import _api, _planner
 
 MODELS = {
     "cnn": workloads.CNN,
@@ -18,6 +20,8 @@ MODELS = {
 PAPER = [f"paper{position}" for position in range(len(workloads.PAPER_SHAPES))]
 RANDOM = [f"random{position}" for position in range(workloads.RANDOM_COUNT)]
 REHEARSED = ("paper0", "random0", "cnn", "transformer", "layer_norm")
+COMPILED = ("paper0",)  # Without --compile, since each takes about a minute.
+HOPELESS = 10  # A plan estimated at more times the best is not run.
 
 
 @pytest.fixture
@@ -36,6 +40,17 @@ def case(request, device, quick):
     return workload.name, model, x[:2] if quick else x
 
 
+@pytest.fixture
+def compiled(case, request, with_compile, quick):
+    """The peer that uses ``torch.compile``, in the nesting that has fewer lanes, if it is right."""
+    _, model, x = case
+    if not (with_compile or (request.node.callspec.params["case"] in COMPILED and not quick)):
+        return {}
+    normed = any(isinstance(module, torch.nn.LayerNorm) for module in model.modules())
+    m, n = x[0].numel(), workloads.linear_layers(model)[-1].out_features
+    return peers.torch_compile(model, x, "fwd-rev" if normed or m > n else "fwd-fwd")
+
+
 def run(race, group, case, rivals, targets, flops=None):
     name, model, x = case
     ours = functools.partial(sv.curvature, model, x)
@@ -43,36 +58,52 @@ def run(race, group, case, rivals, targets, flops=None):
 
 
 @pytest.mark.parametrize("case", PAPER, indirect=True)
-def test_paper_network(case, race, with_compile):
+def test_paper_network(case, race, compiled):
     _, model, x = case
-    rivals = peers.torch_func(model, x, with_compile)
-    rivals |= peers.paper(model, x) | peers.jitted_jax(model, x)
+    rivals = peers.torch_func(model, x) | peers.paper(model, x) | peers.jitted_jax(model, x)
     targets = [Target(2), Target(3, mean=True), Target(20, peers.PAPER, mean=True)]
     flops = workloads.least_flops(model, x)
-    run(race, "curvature, the paper's network", case, rivals, targets, flops)
+    run(race, "curvature, the paper's network", case, rivals | compiled, targets, flops)
 
 
 @pytest.mark.parametrize("case", RANDOM, indirect=True)
-def test_random_network(case, race, with_compile):
+def test_random_network(case, race, compiled):
     _, model, x = case
-    rivals = peers.torch_func(model, x, with_compile) | peers.jitted_jax(model, x)
+    rivals = peers.torch_func(model, x) | peers.jitted_jax(model, x) | compiled
     targets = [Target(2, peers.TORCH_FUNC), Target(2, mean=True)]
     run(race, "curvature, random networks", case, rivals, targets, workloads.least_flops(model, x))
 
 
 @pytest.mark.parametrize("case", MODELS, indirect=True)
-def test_other_model(case, race, with_compile):
+def test_other_model(case, race, compiled):
     _, model, x = case
     if x[0].numel() > 256:  # Forward over forward would hold m * m lanes of every layer.
-        rivals = peers.torch_func(model, x, with_compile, ("rev-rev", "fwd-rev"), chunk_size=1)
+        rivals = peers.torch_func(model, x, ("rev-rev", "fwd-rev"), chunk_size=1)
     else:
-        rivals = peers.torch_func(model, x, with_compile)
-    run(race, "curvature, other models", case, rivals, [Target(5, peers.TORCH_FUNC)])
+        rivals = peers.torch_func(model, x) | peers.torch_func(model, x, ("fwd-rev",), 8)
+    run(race, "curvature, other models", case, rivals | compiled, [Target(5, peers.TORCH_FUNC)])
 
 
 @pytest.mark.parametrize("case", [*PAPER, *RANDOM, *MODELS], indirect=True)
-def test_planner(case, race):
-    _, model, x = case
-    strategies = ["sweep", "autodiff"] + ["jets"] * (x[0].numel() <= 256)
-    rivals = {name: functools.partial(sv.curvature, model, x, strategy=name) for name in strategies}
-    run(race, "the planner, beside each strategy", case, rivals, [Target(1 / 1.15)])
+def test_planner(case, race, monkeypatch):
+    """The planner's choice beside every other plan that it weighed, each forced in turn."""
+    name, model, x = case
+    call = functools.partial(sv.curvature, model, x)
+    others = {}
+
+    def planning(planner):
+        return Contender(call, refresh=lambda: monkeypatch.setattr(_api, "plan", planner))
+
+    def list_others(program, options, job):
+        best = _planner.plan(program, options, job)
+        for plan in _planner.candidates(program, options, job):
+            hopeful = plan.seconds <= HOPELESS * best.seconds and plan.bytes <= options.memory_limit
+            if hopeful and plan.seconds != best.seconds:
+                span = ", span" * (plan.section is not program.section)
+                others[f"{plan.strategy}, {plan.form}{span}"] = planning(lambda *_, one=plan: one)
+        return best
+
+    monkeypatch.setattr(_api, "plan", list_others)
+    call()
+    group, targets = "the planner, beside the plans it passed over", [Target(1 / 1.15)]
+    race(group, name, planning(_planner.plan), others, targets=targets, between=nudger(model))

@@ -15,11 +15,11 @@ GROWING = {
     "cnn": workloads.CNN._replace(name="CNN"),
     "transformer": workloads.TRANSFORMER._replace(name="Transformer block"),
     "layer_norm": workloads.LAYER_NORM._replace(name="LayerNorm MLP"),
+    "head": workloads.HEAD._replace(name="head"),
 }
 LIMITED = {
     **GROWING,
     "paper": workloads.PAPER_SHAPES[-1]._replace(name="the paper's network, m=n=20"),
-    "head": workloads.HEAD._replace(name="head"),
 }
 # Resident memory moves by about this much from call to call, so a smaller peak is only noise.
 NOISE_BYTES = 1e6

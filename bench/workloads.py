@@ -85,13 +85,17 @@ LAYER_NORM = Workload(
 HEAD = Workload("head 768-256-256-12 B=8", lambda: mlp([768, 256, 256, 12], nn.GELU), (8, 768))
 
 
+def linear_layers(model: nn.Module) -> list[nn.Linear]:
+    return [module for module in model.modules() if isinstance(module, nn.Linear)]
+
+
 def least_flops(model: nn.Module, x: Tensor) -> float:
     """The arithmetic of the cheaper of jets and the sweep, for a fully connected network.
 
     A multiply-add is two operations. Only matrix products count, and every activation is taken to
     be curved unless all are ReLU.
     """
-    layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    layers = linear_layers(model)
     forward = sum(layer.weight.numel() for layer in layers)
     units = sum(layer.out_features for layer in layers[:-1])
     m, n = layers[0].in_features, layers[-1].out_features
