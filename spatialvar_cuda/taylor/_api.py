@@ -142,9 +142,18 @@ def _terms(
 
 @contextmanager
 def _plain_modes(x: Tensor, options: Options) -> Iterator[bool]:
-    """Leave autocast and inference mode. Yields whether autograd is to record the terms."""
+    """Leave the caller's modes and hooks. Yields whether autograd is to record the terms."""
     graph = options.differentiable and torch.is_grad_enabled()
+    if torch._C._are_functorch_transforms_active():
+        raise RuntimeError(
+            "The terms cannot be computed inside a torch.func transform such as grad or vmap. Use "
+            "backward(), with differentiable=True if gradients must pass through the terms."
+        )
     with ExitStack() as stack:
+        # Checkpointing counts the tensors that are saved, and recording saves some only once.
+        while hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
         if torch._C._is_any_autocast_enabled():

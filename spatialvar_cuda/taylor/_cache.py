@@ -43,19 +43,18 @@ class Memory:
             hopeful = self.misses <= _PATIENCE or self.misses % 64 == 0
             program = self._guarded(problem, key) if hopeful and key else record(problem)
         check = program.signature, problem.x.shape[0]
-        if check not in self.checked and check[1]:
-            self._check(problem, program, memory_limit)
+        if check not in self.checked and check[1] and self._check(problem, program, memory_limit):
             self.checked.add(check)
         return program
 
-    def _check(self, problem: Problem, program: Program, memory_limit: float) -> None:
+    def _check(self, problem: Problem, program: Program, memory_limit: float) -> bool:
         if len(self.checked) > _CHECKS:
             self.checked.clear()
         independent = program.signature, min(len(problem.x), 4), "independent"
         if len(problem.x) > 1 and independent not in self.checked:
             check_independence(problem, program)
             self.checked.add(independent)
-        check_values(problem, program, memory_limit)
+        return check_values(problem, program, memory_limit)
 
     def _guarded(self, problem: Problem, key: Any) -> Program:
         """Record twice. The second is kept if it left all that it could read as it was."""

@@ -11,6 +11,7 @@ import collections
 import dis
 import enum
 import functools
+import gc
 import logging
 import pathlib
 import sys
@@ -72,11 +73,15 @@ def traced() -> Iterator[Trace]:
         if event == "call":
             trace[frame.f_code] = frame.f_globals
 
+    collecting = gc.isenabled()
+    gc.disable()  # a collection runs finalisers and callbacks that the model has no part in
     sys.setprofile(note)
     try:
         yield trace
     finally:
         sys.setprofile(None)
+        if collecting:
+            gc.enable()
         for code in [c for c, scope in trace.items() if _is_ours(scope)]:
             del trace[code]
 

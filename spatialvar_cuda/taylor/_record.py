@@ -89,6 +89,7 @@ class _Recorder(Watch):
         self.obstacle: str | None = None
         self.repeatable = True  # False once Python has seen the value of a weight
         self._decomposing = False
+        self._task = torch._C._current_graph_task_id()  # the caller may be in a backward pass
         self._point: Tensor | None = None
 
     def decline(self, reason: str) -> None:
@@ -137,7 +138,7 @@ class _Recorder(Watch):
             with self:
                 return op.decompose(*args, **kwargs)
         self.screen(op, args, kwargs)
-        if torch._C._current_graph_task_id() != -1:
+        if torch._C._current_graph_task_id() != self._task:
             self.decline("it calls autograd itself")
         if op is aten.lift_fresh.default:
             self.aliases.bind(args[0], Source(args[0].clone(), literal=True))

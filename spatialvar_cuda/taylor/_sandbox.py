@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.backends import mha
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.lazy import LazyModuleMixin
 
+from ._errors import ModelError
 from ._shield import Shield
 
 Model = Callable[..., Any]
@@ -77,6 +79,11 @@ def sandbox(model: Model, on_entry: Callable[[nn.Module], None] | None = None) -
             for module in submodules(root):
                 if id(module) not in seen:
                     seen.add(id(module))
+                    if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+                        raise ModelError(
+                            f"The model's {type(module).__name__} has no weights yet. Call the "
+                            "model once first."
+                        )
                     if _is_plain(module):
                         for state in (vars(module), module._buffers):
                             stack.callback(_restore, state, dict(state))

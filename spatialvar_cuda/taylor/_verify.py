@@ -27,8 +27,11 @@ def agree(got: Tensor, want: Tensor, precision: torch.dtype) -> bool:
     return torch.allclose(got, want, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
-def check_values(problem: Problem, program: Program, memory_limit: float) -> None:
-    """Raise ``Unsupported`` unless the program runs, and gives the model's output."""
+def check_values(problem: Problem, program: Program, memory_limit: float) -> bool:
+    """Raise ``Unsupported`` unless the program runs, and gives the model's output.
+
+    Returns False if that proves nothing, because the output does not vary with the input yet.
+    """
     fitting = memory_limit / (2 * program.value_width * program.dtype.itemsize)
     head = problem.rows(slice(int(min(len(problem.x), max(2, fitting)))))
     try:
@@ -42,6 +45,7 @@ def check_values(problem: Problem, program: Program, memory_limit: float) -> Non
         raise Unsupported(f"replaying it on a batch raised {error!r}") from error
     if not agree(got, want, program.precision):
         raise Unsupported("replaying it sample by sample does not give its output")
+    return len(want) == 1 or bool((want != want[0]).any() or (head.x == head.x[0]).all())
 
 
 def check_independence(problem: Problem, program: Program) -> None:

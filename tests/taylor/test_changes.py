@@ -177,6 +177,17 @@ def test_a_replay_does_not_run_the_models_python():
     assert "aten::batch_norm" not in {event.name for event in profile.events()}
 
 
+def test_garbage_collection_does_not_spoil_a_recording():
+    thresholds, callback = gc.get_threshold(), lambda *_: np.random.rand()
+    gc.callbacks.append(callback)
+    gc.set_threshold(100, 10**6)
+    try:
+        assert "anew" not in str(sv.explain(mlp(3, 2), torch.randn(3, 3).double()))
+    finally:
+        gc.callbacks.remove(callback)
+        gc.set_threshold(*thresholds)
+
+
 def test_what_a_forward_pass_stores_is_kept():
     class Model(nn.Module):
         def forward(self, x):

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from taylor_blocks import Lambda, mlp, shaken
 from taylor_oracle import assert_terms, finite_differences, oracle
 from torch import nn
+from torch.nn.utils import prune
 
 import spatialvar_cuda as sv
 
@@ -232,6 +233,33 @@ def test_mixing_is_found_after_a_call_with_one_sample():
 def test_an_output_cut_off_from_x_is_refused(model, strategy):
     with pytest.raises(ValueError, match="does not depend on x"):
         sv.curvature(model, rows(3, 2), strategy=strategy)
+
+
+def test_a_lazy_module_is_refused_and_stays_lazy():
+    model = nn.Sequential(nn.LazyLinear(2), nn.Tanh())
+    with pytest.raises(ValueError, match="no weights yet"):
+        sv.curvature(model, torch.randn(3, 2))
+    assert model[0].has_uninitialized_params()
+
+
+def test_dependence_on_the_batch_size_is_found_behind_a_zeroed_layer():
+    model, x = nn.Sequential(Lambda(lambda x: x / len(x)), mlp(3, 2)), rows(4, 3)
+    nn.init.zeros_(model[1][-1].weight)
+    sv.curvature(model, x)
+    nn.init.ones_(model[1][-1].weight)
+    with pytest.raises(ValueError, match="mixes samples"):
+        sv.curvature(model, x)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_weights_that_a_hook_recomputes():
+    model, x = mlp(3, 2), rows(3, 3)
+    nn.utils.weight_norm(model[0])
+    prune.l1_unstructured(model[2], "weight", 0.5)
+    for _ in range(3):
+        assert_terms(sv.curvature(model, x), finite_differences(model, x), 1e-5)
+        model(x).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
 
 
 def test_noise_in_eval_mode_is_refused():

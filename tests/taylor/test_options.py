@@ -5,6 +5,7 @@ import torch
 from taylor_blocks import BLOCKS, WIDTH, mlp, shaken, stage
 from taylor_oracle import assert_terms, derivatives, every_plan, grams, oracle
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import spatialvar_cuda as sv
 from spatialvar_cuda.taylor import Options, taylor_terms
@@ -124,6 +125,22 @@ def test_gradients_reach_weights_and_x(name, options):
     got = sv.curvature(model, x, differentiable=True, **options)
     torch.testing.assert_close(gradients(got, tensors), gradients(grams(*exact), tensors))
     assert not sv.curvature(model, x, **options).hessian_gram.requires_grad
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_under_activation_checkpointing(reentrant):
+    model, x = mlp(3, 2, nn.Softsign(), nn.Softshrink(0.01)), rows(3, 3).requires_grad_()
+
+    def loss(x):
+        return sv.curvature(model, x, differentiable=True).hessian_gram.sum()
+
+    checkpoint(loss, x, use_reentrant=reentrant).backward()
+    torch.testing.assert_close(x.grad, torch.autograd.grad(loss(x), x)[0])
+
+
+def test_torch_func_transforms_are_refused_by_name():
+    with pytest.raises(RuntimeError, match="torch.func transform"):
+        torch.func.grad(lambda x: sv.curvature(torch.sin, x)[0].sum())(rows(2, 2))
 
 
 def test_gradients_of_a_wide_input():

@@ -93,9 +93,14 @@ class Product(Curved):
             full = _fold("IZ,ZXY->ZIXY", given, pairwise, None)
         else:
             pulled = _fold("IZ,XZ->ZIX", given, both[1 - last], self.inputs[last].shape)
-            full = _fold("ZIX,YZ->ZIXY", pulled, both[last], None)
+            # The product copies ``pulled``, which is quickest in the order that it has in memory.
+            order = sorted(range(pulled.ndim - 3), key=lambda axis: -pulled.stride()[3 + axis])
+            pulled = pulled.permute(0, 1, 2, *(3 + axis for axis in order))
+            other = both[last].permute(0, 1, *(2 + axis for axis in order))
+            full = _fold("ZIX,YZ->ZIXY", pulled, other, None)
         pairs = triangle(len(both[0]), given)
-        packed = (full + full.mT).flatten(2).index_select(2, pairs[0] * len(both[0]) + pairs[1])
+        places = (pairs[0] * len(both[0]) + pairs[1]).expand(*full.shape[:2], -1)
+        packed = (full + full.mT).flatten(2).gather(2, places)
         return packed.expand(state[0].shape[0], -1, -1)
 
 
