@@ -56,7 +56,8 @@ struct VectorTile {
   using Value = Pair;
   static constexpr int width = kWidth<double>, samples = 2 * width;
   static constexpr int block = 4;  // independent sums hide the latency of a multiply-add
-  static SV_HD int pitch(int columns) { return columns; }
+  // Rows a power of two apart would share a few sets of the cache.
+  static SV_HD int pitch(int columns) { return columns + (columns && columns % 16 == 0); }
 
   int64_t row[samples];
   SV_HD VectorTile(int64_t item, int64_t batch) {
@@ -99,15 +100,19 @@ struct VectorTile {
   template <bool Add, class Team>
   SV_HD void read(const Team&, const Array& array, int rows, int columns, Value* matrix,
                   Value scale) const {
-    if (array.wide) gather<double, Add>(array, rows * columns, matrix, scale);
-    else gather<float, Add>(array, rows * columns, matrix, scale);
+    in_runs(rows, columns, [&](int start, int count, int at) __attribute__((always_inline)) {
+      if (array.wide) gather<double, Add>(array, start, count, matrix + at, scale);
+      else gather<float, Add>(array, start, count, matrix + at, scale);
+    });
   }
 
   template <class Team>
   SV_HD void write(const Team&, const Array& array, int rows, int columns, const Value* matrix,
                    Value scale) const {
-    if (array.wide) scatter<double>(array, rows * columns, matrix, scale);
-    else scatter<float>(array, rows * columns, matrix, scale);
+    in_runs(rows, columns, [&](int start, int count, int at) __attribute__((always_inline)) {
+      if (array.wide) scatter<double>(array, start, count, matrix + at, scale);
+      else scatter<float>(array, start, count, matrix + at, scale);
+    });
   }
 
  private:
@@ -134,13 +139,13 @@ struct VectorTile {
   }
 
   template <class T, bool Add>
-  __attribute__((noinline)) void gather(const Array& array, int count, Value* to,
+  __attribute__((noinline)) void gather(const Array& array, int start, int count, Value* to,
                                         Value scales) const {
     for (int h = 0; h < 2; ++h) {
       const Half scale = scales.half[h];
       const T* from[width];
       for (int s = 0; s < width; ++s)
-        from[s] = static_cast<const T*>(array.data) + row[h * width + s] * array.stride;
+        from[s] = static_cast<const T*>(array.data) + row[h * width + s] * array.stride + start;
       in_squares(count, [&](int first, int size) __attribute__((always_inline)) {
         Half square[width];
         SV_UNROLL
@@ -157,13 +162,13 @@ struct VectorTile {
   }
 
   template <class T>
-  __attribute__((noinline)) void scatter(const Array& array, int count, const Value* from,
-                                         Value scales) const {
+  __attribute__((noinline)) void scatter(const Array& array, int start, int count,
+                                         const Value* from, Value scales) const {
     for (int h = 0; h < 2; ++h) {
       const Half scale = scales.half[h];
       T* to[width];
       for (int s = 0; s < width; ++s)
-        to[s] = static_cast<T*>(array.data) + row[h * width + s] * array.stride;
+        to[s] = static_cast<T*>(array.data) + row[h * width + s] * array.stride + start;
       in_squares(count, [&](int first, int size) __attribute__((always_inline)) {
         Half square[width];
         SV_UNROLL
@@ -174,6 +179,13 @@ struct VectorTile {
         for (int s = 0; s < width; ++s) store_narrowed(to[s] + first, square[s], size);
       });
     }
+  }
+
+  // move(place in the tensor, count, place in the matrix) for each run that has no padding.
+  template <class Move>
+  static SV_HD void in_runs(int rows, int columns, const Move& move) {
+    if (pitch(columns) == columns) return move(0, rows * columns, 0);
+    for (int i = 0; i < rows; ++i) move(i * columns, columns, i * pitch(columns));
   }
 
   template <class Move>

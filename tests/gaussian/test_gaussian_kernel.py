@@ -57,7 +57,16 @@ def _filled(make):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(
     ("batch", "n", "r", "group_size"),
-    [(0, 3, 2, 1), (1, 1, 1, 1), (9, 2, 0, 2), (17, 9, 18, 3), (8, 28, 5, 2), (3, 33, 0, 33)],
+    [
+        (0, 3, 2, 1),
+        (1, 1, 1, 1),
+        (9, 2, 0, 2),
+        (17, 9, 18, 3),
+        (8, 28, 5, 2),
+        (3, 33, 0, 33),
+        (9, 16, 32, 4),
+        (2, 32, 0, 1),
+    ],
 )
 def test_native_matches_twin(batch, n, r, group_size, dtype, device):
     assert_matches_twin(*example(batch, n, r, device, dtype), group_size=group_size, whole=r == 0)
