@@ -1,6 +1,5 @@
 """The engine's entry points."""
 
-import dataclasses
 import math
 import warnings
 from collections.abc import Iterator
@@ -9,20 +8,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ..kernels._backend import Backend
 from ..kernels._ops import tracing
 from ._autodiff import autodiff, survey
 from ._cache import memory_of
 from ._errors import ModelError, Unsupported
-from ._execute import execute, run_passes
+from ._execute import execute
 from ._explain import Explanation, explain_autodiff, explain_plan
+from ._export import exported_terms
 from ._options import DEFAULT_MEMORY_LIMIT, Options, Strategy
 from ._planner import Job, plan
 from ._problem import Problem
 from ._program import Program
-from ._record import record
 from ._sandbox import Model
 from ._seed import Seed
 from ._terms import Terms
@@ -109,7 +107,8 @@ def taylor_terms(
     Without ``validate``, the values of ``x`` and ``input_covariance`` are trusted.
     """
     if torch.compiler.is_exporting():
-        return _export(Problem.of(model, x, context, options.at), options, input_covariance, trace)
+        problem = Problem.of(model, x, context, options.at)
+        return exported_terms(problem, options, input_covariance, trace)
     run = torch.compiler.disable(_terms) if torch.compiler.is_compiling() else _terms
     return run(model, x, context, options, input_covariance, trace, validate)
 
@@ -193,21 +192,3 @@ def _warn_once(model: Model, obstacle: str | None) -> None:
             RuntimeWarning,
             stacklevel=5,
         )
-
-
-def _export(problem: Problem, options: Options, covariance: Tensor | None, trace: bool) -> Terms:
-    """Under ``torch.export``: record out of the tracer's sight, then replay in plain ATen ops."""
-    x = problem.x
-    try:
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
-            program = record(problem)
-    except Unsupported as obstacle:
-        raise ModelError(f"This model's terms cannot be exported because {obstacle}.") from obstacle
-    strategy = "auto" if options.strategy == "autodiff" else options.strategy
-    options = dataclasses.replace(options, strategy=strategy, backend="torch")
-    seed = Seed.of(covariance, program.point.size, x, program.dtype)
-    best = plan(program, options, Job(32, x.device, 1, False, False, True))
-    first, second, traces = run_passes(
-        program, best, problem.arguments, seed, options, trace, whole=True
-    )
-    return Terms(first.detach(), second.detach(), None if traces is None else traces.detach())

@@ -20,7 +20,8 @@ def execute(
 ) -> Terms:
     if plan.fused is not None:
         return _run_fused(plan, arguments, seed, options, trace)
-    return run_passes(program, plan, arguments, seed, options, trace)
+    tensors = program.tensors(arguments)
+    return run_passes(program, plan, tensors, len(arguments[0]), seed, options, trace)
 
 
 def _run_fused(
@@ -37,14 +38,13 @@ def _run_fused(
 def run_passes(
     program: Program,
     plan: Plan,
-    arguments: list[Any],
+    tensors: list[Tensor],
+    batch: int | None,
     seed: Seed,
     options: Options,
     trace: bool,
-    whole: bool = False,
 ) -> Terms:
-    """Run the plan chunk by chunk, or on the ``whole`` batch if its size is symbolic."""
-    tensors = program.tensors(arguments)
+    """Run the plan chunk by chunk, or at once if ``batch`` is None for a symbolic size."""
     curved = options.order == 2 and bool(program.section.curved)
     if plan.section is not program.section:
         seed = _seed_at_neck(program, plan.section, tensors, seed)
@@ -61,7 +61,7 @@ def run_passes(
             return _strategies.sweep_units(chunk)
         return _strategies.jets(chunk) if plan.strategy == "jets" else _strategies.sweep(chunk)
 
-    if whole or plan.rows >= len(arguments[0]):
+    if batch is None or plan.rows >= batch:
         return compute(seed.scale, seed.factor, *tensors)
 
     def chunk(rows: slice) -> Terms:
@@ -70,7 +70,7 @@ def run_passes(
             return Terms(*_Recomputed.apply(compute, *inputs))
         return compute(*inputs)
 
-    return in_chunks(chunk, len(arguments[0]), plan.rows)
+    return in_chunks(chunk, batch, plan.rows)
 
 
 def _seed_at_neck(program: Program, rest: Section, tensors: list[Tensor], seed: Seed) -> Seed:
