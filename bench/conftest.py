@@ -33,6 +33,8 @@ def pytest_configure(config):
     config.option.benchmark_quiet = not config.option.benchmark_verbose
     # Only copies of the fixture run, one per contender.
     config.addinivalue_line("filterwarnings", "ignore:Benchmark fixture was not used")
+    for notice in ("`torch.jit.script", "`torch._prims_common.check`"):  # from inside the peers
+        config.addinivalue_line("filterwarnings", f"ignore:{notice}")
     if config.option.cuda_graphs and config.option.device != "cuda":
         raise pytest.UsageError("--cuda-graphs needs --device cuda")
     if config.option.device == "cuda":

@@ -26,8 +26,9 @@ import torch
 
 Function = Callable[[], Any]
 OURS = "spatialvar"
-_MOST_ROUNDS = 2000
-_WARM_UP_SHARE = 0.1
+_TURNS = 3
+_MOST_ROUNDS = 700  # of one turn
+_WARM_UP_SHARE = 0.15
 _SLOW_SECONDS = 2.0  # A slower call is timed once more after the first, not three times.
 _VERY_SLOW_SECONDS = 10.0  # A slower first call is the measurement, unless it compiles.
 
@@ -127,8 +128,8 @@ class Race:
             error = _relative_error(self._first_call(field[OURS])[1], want)
             assert error <= tolerance, f"{group}, {case}: we differ from the reference by {error}"
 
-        for name, entry in entries.items():
-            entry |= self._time(f"{case}: {name}", group, field[name], entry, between)
+        timers = {name: _Timer(field[name], between, self._device) for name in entries}
+        self._time(group, case, timers, entries)
         row = {
             "group": group,
             "case": case,
@@ -155,56 +156,70 @@ class Race:
         return {"first_call": seconds, "peak_bytes": peak.bytes}, _copies(result)
 
     def _time(
-        self, name: str, group: str, contender: Contender, first: dict, between: Function | None
-    ) -> dict:
-        if first["first_call"] > _VERY_SLOW_SECONDS and not contender.compiles:
-            return {"median": first["first_call"], "iqr": 0.0, "rounds": 1}
+        self, group: str, case: str, timers: Mapping[str, "_Timer"], entries: Mapping[str, dict]
+    ) -> None:
+        """Everyone takes turns, so that a spell of noise on the machine cannot decide a race."""
+        repeated = {}
+        for name, timer in timers.items():
+            entry = entries[name]
+            seconds = entry["first_call"]
+            if seconds <= _VERY_SLOW_SECONDS or timer.contender.compiles:
+                timer.prepare()
+                with measure.peak_memory(self._device) as peak:
+                    seconds, _ = measure.seconds_of(timer.contender.run, self._device)
+                entry["peak_bytes"] = peak.bytes
+            entry |= {"median": seconds, "iqr": 0.0, "rounds": 1}
+            if self._budget and seconds <= _SLOW_SECONDS:
+                repeated[name] = timer
+                if self._graphs:
+                    timer.capture()
+        share = self._budget / _TURNS
+        for turn in range(_TURNS):
+            for name, timer in repeated.items():
+                # pytest-benchmark's fixture times one function, so each turn gets a copy of it.
+                fixture = copy.copy(self._benchmark)
+                fixture.group, fixture.name = group, f"{case}: {name}, turn {turn + 1}"
+                fixture.fullname = f"{group}, {fixture.name}"
+                rounds = timer.warm_up(share) if entries[name]["median"] < share else 1
+                fixture.pedantic(timer.run, setup=timer.prepare, rounds=rounds)
+                timer.seconds += fixture.stats.stats.data
+        for name, timer in repeated.items():
+            low, median, high = np.quantile(timer.seconds, [0.25, 0.5, 0.75]).tolist()
+            entries[name] |= {"median": median, "iqr": high - low, "rounds": len(timer.seconds)}
 
-        def prepare() -> None:
-            for step in (between, contender.refresh):
-                if step:
-                    step()
-            measure.synchronize(self._device)
 
-        function = contender.run
-        prepare()
-        with measure.peak_memory(self._device) as peak:
-            seconds, _ = measure.seconds_of(function, self._device)
-        if seconds > _SLOW_SECONDS or not self._budget:
-            return {"median": seconds, "iqr": 0.0, "rounds": 1, "peak_bytes": peak.bytes}
-        if self._graphs and not contender.refresh:
-            function = _captured(function)
+class _Timer:
+    def __init__(self, contender: Contender, between: Function | None, device: torch.device):
+        self.contender, self._between, self._device = contender, between, device
+        self._function = contender.run
+        self.seconds: list[float] = []
 
-        def run() -> None:
-            function()
-            measure.synchronize(self._device)
+    def prepare(self) -> None:
+        for step in (self._between, self.contender.refresh):
+            if step:
+                step()
+        measure.synchronize(self._device)
 
+    def run(self) -> None:
+        self._function()
+        measure.synchronize(self._device)
+
+    def capture(self) -> None:
+        """Replay a CUDA graph from now on, unless the contender changes between calls."""
+        if not self.contender.refresh:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                self._function()
+            self._function = graph.replay
+
+    def warm_up(self, seconds: float) -> int:
+        """Returns the number of rounds that fit in ``seconds``."""
         start, calls = time.perf_counter(), 0
-        while (
-            seconds < self._budget and time.perf_counter() - start < _WARM_UP_SHARE * self._budget
-        ):
-            prepare()
-            run()
+        while (spent := time.perf_counter() - start) < _WARM_UP_SHARE * seconds or not calls:
+            self.prepare()
+            self.run()
             calls += 1
-        rounds = int(self._budget * calls / (time.perf_counter() - start))
-        # pytest-benchmark's fixture times one function, so each contender gets a copy of it.
-        fixture = copy.copy(self._benchmark)
-        fixture.name, fixture.fullname, fixture.group = name, f"{group}: {name}", group
-        fixture.pedantic(run, setup=prepare, rounds=min(max(rounds, 3), _MOST_ROUNDS))
-        stats = fixture.stats.stats
-        return {
-            "median": stats.median,
-            "iqr": stats.iqr,
-            "rounds": stats.rounds,
-            "peak_bytes": peak.bytes,
-        }
-
-
-def _captured(function: Function) -> Function:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        function()
-    return graph.replay
+        return min(max(int(seconds * calls / spent), 1), _MOST_ROUNDS)
 
 
 def _copies(result: Any) -> list[np.ndarray]:
