@@ -42,14 +42,14 @@ def evaluate(
     inputs = (mean, target, *parts)
     if backend == "torch" or transforming():
         return _run_twin(op, inputs, whole, group_size, backend, check)
-    differentiated = needs_grad(*inputs)
+    tensors = inputs[:3] if parts.factor is parts.k1 is parts.k2 is None else inputs
+    differentiated = needs_grad(*tensors)
     settings = (whole, group_size, backend, check)
-    if not tracing(*inputs):
+    if not tracing(*tensors):
         if not differentiated:
             return _run(op, inputs, *settings)
         if op == "log_prob" and native.is_chosen(backend, inputs):
-            lone = parts.factor is parts.k1 is parts.k2 is None
-            return (_apply_eager((inputs, settings), *inputs[: 3 if lone else 8]),)
+            return (_apply_eager((inputs, settings), *tensors),)
     # An exported graph keeps to PyTorch's own ops, so that it runs without this package.
     if is_compiling() and (
         is_exporting() or op == "assemble" or (differentiated and op != "log_prob")

@@ -75,8 +75,8 @@ class Call:
 
     def reads(self, tensors: Inputs) -> bool:
         """Whether the first few inputs lie where they did, which checkpointing can change."""
-        addresses = [0 if each is None else each.data_ptr() for each in tensors]
-        return addresses == self.words[4 : 4 + 2 * len(tensors) : 2]
+        addresses = self.words[4::2]
+        return [*map(Tensor.data_ptr, compress(tensors, addresses))] == [*filter(None, addresses)]
 
     def forward(self, op: str, mean: Tensor, group_size: int) -> tuple[list[Tensor], int]:
         """The op's results, and whether a sample failed. On a GPU that is not known, and 0."""

@@ -5,12 +5,14 @@ import io
 import subprocess
 import sys
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
 from torch import distributed, nn
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import spatialvar_cuda as sv
 
@@ -59,6 +61,25 @@ def test_without_gradients(mode, device):
         got = dist.covariance_matrix, dist.log_prob(y)
     assert_close(got, (layer(x).covariance_matrix, layer(x).log_prob(y)))
     assert all(value.isfinite().all() for value in step(layer, x, y))
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+def test_checkpointing_inside_the_model(device):
+    layer, x, y = trained(device)
+    want = step(copy.deepcopy(layer), x, y)
+    layer.model = Checkpointed(*layer.model)
+    assert_close(step(layer, x, y), want)
+
+
+def test_checkpointing_around_the_layer(device):
+    layer, x, y = trained(device)
+    layer = copy.deepcopy(layer).eval()  # a copy, so that this call also records the model
+    want = step(copy.deepcopy(layer), x, y)
+    assert_close(step(layer, x, y, partial(checkpoint, loss_of, use_reentrant=False)), want)
 
 
 def test_a_frozen_model_keeps_its_mean_bit_for_bit(device):
