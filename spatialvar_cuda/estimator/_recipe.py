@@ -15,7 +15,7 @@ from .._expansion import Expansion
 from .._gaussian import Gaussian
 from .._heads import DiagonalHead
 from .._layer import SpatialVariance
-from .._statistics import centre_and_spread, second_moment
+from .._statistics import centre_and_spread, drop_outliers, second_moment
 from ..training import Batches, Learner, Record, train
 from ._heads import ShrunkHead
 from ._networks import MeanNetwork, square_root
@@ -48,6 +48,22 @@ class Task:
     cache_limit: float
     seed: int
     verbose: bool
+
+
+def split_rows(x: Tensor, y: Tensor, fraction: float) -> tuple[Tensor, Tensor]:
+    """Training and validation rows, in random order. Each target is seen in training.
+
+    A row with a gross outlier among its inputs is in neither: no loss would bound its leverage.
+    """
+    centre, spread = centre_and_spread(x)
+    reach = ((x - centre) / spread.where(spread > 0, math.inf)).abs().amax(1, keepdim=True)
+    usual = ~drop_outliers(reach)[:, 0].isnan()
+    order = torch.randperm(len(y)).to(y.device)
+    needed = torch.zeros_like(usual)
+    needed[(~y[order].isnan()).byte().argmax(0)] = True
+    order = torch.cat((order[needed], order[~needed & usual[order]]))
+    held = min(max(round(fraction * len(order)), 1), len(order) - max(int(needed.sum()), 2))
+    return order[:-held], order[-held:]
 
 
 def limit_targets(y: Tensor) -> Tensor:

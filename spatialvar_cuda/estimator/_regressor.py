@@ -26,7 +26,7 @@ from . import _storage
 from ._heads import KINDS
 from ._networks import MeanNetwork, Units, working_dtype
 from ._predictor import Architecture, Model, Predictor
-from ._recipe import Task, fit_covariance, fit_mean, limit_targets
+from ._recipe import Task, fit_covariance, fit_mean, limit_targets, split_rows
 
 Array = NDArray[np.float64]
 
@@ -221,12 +221,13 @@ class SpatialVarianceRegressor(RegressorMixin, BaseEstimator):
             if isinstance(mean, nn.Module):
                 mean.to(self.device)
             dtype = working_dtype(mean)
+            rows = split_rows(x, target, self.validation_fraction)
             x, target = units.inputs(x).to(dtype), limit_targets(units.targets(target)).to(dtype)
             _check_model(mean.network if isinstance(mean, MeanNetwork) else mean, x, n)
             task = Task(
                 x,
                 target,
-                *_split_rows(target, self.validation_fraction),
+                *rows,
                 learning_rate=self.learning_rate,
                 batch_size=self.batch_size,
                 max_epochs=self.max_epochs,
@@ -348,16 +349,6 @@ def _check_model(model: Model, x: Tensor, n: int) -> None:
     if not isinstance(output, Tensor) or output.shape[:1] != (len(rows),) or output[0].numel() != n:
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise ValueError(f"model must return a tensor of shape {(len(rows), n)}, got {found}.")
-
-
-def _split_rows(y: Tensor, fraction: float) -> tuple[Tensor, Tensor]:
-    """Training and validation rows, in random order. Each target is seen in training."""
-    order = torch.randperm(len(y)).to(y.device)
-    needed = torch.zeros(len(y), dtype=torch.bool, device=y.device)
-    needed[(~y[order].isnan()).byte().argmax(0)] = True
-    order = torch.cat((order[needed], order[~needed]))
-    held = min(max(round(fraction * len(y)), 1), len(y) - max(int(needed.sum()), 2))
-    return order[:-held], order[-held:]
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""``spatialvar demo``: three covariance models on generated data, and a picture of their ellipses."""
+"""``spatialvar demo``: three covariance models on generated data, and their ellipses."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _PANELS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", type=Path, default=Path("spatialvar_demo.png"), help="default: %(default)s")
-    add("--rows", type=at_least(50), default=1500, help="to train on (default: %(default)s)")
+    add("--rows", type=at_least(50), default=3000, help="to train on (default: %(default)s)")
     add("--epochs", type=at_least(1), default=100, help="at most (default: %(default)s)")
     add("--seed", type=at_least(0), default=0, help="default: %(default)s")
 

@@ -20,7 +20,15 @@ from ..calibration import Conformal
 from ..estimator import SpatialVarianceRegressor, Verdict, compare
 from . import heldout_ngboost, uci_data
 from .errors import ExperimentError
-from .heldout_data import NOISE, Split, hide_targets, split_noise, split_table
+from .heldout_data import (
+    MAX_ROWS,
+    MAX_ROWS_WIDE,
+    NOISE,
+    Split,
+    hide_targets,
+    split_noise,
+    split_table,
+)
 from .heldout_report import BASELINES, LEVEL, MISSING, report
 from .jobs import Job, complete
 from .options import at_least
@@ -51,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     settings = {
         "estimator": estimator.get_params(),
         "ngboost": heldout_ngboost.SETTINGS if ngboost else None,
-        "all_rows": args.all_rows,
+        "max_rows": None if args.all_rows else (MAX_ROWS, MAX_ROWS_WIDE),
         "only_constant": args.only_constant,
     }
     results = Run(args.out, "heldout", settings)

@@ -28,7 +28,9 @@ def test_ellipses_have_the_axes_of_the_covariance(ax):
     assert (drawn[3].width, drawn[3].height) == pytest.approx((diameter * 3**0.5, diameter))
     assert drawn[3].angle == pytest.approx(45)
     region = Conformal(dist, dist.sample()).region(dist[:1])
-    assert plot_ellipses(region, ax=ax).patches[-1].height == pytest.approx(2 * region.radius.item())
+    assert plot_ellipses(region, ax=ax).patches[-1].height == pytest.approx(
+        2 * region.radius.item()
+    )
 
 
 def test_correlations(ax):
