@@ -8,7 +8,7 @@ from torch import Tensor
 from . import _native, _tiles, _twins
 from ._backend import Backend, check_backend, choose_backend
 from ._operands import check_leading, check_like
-from ._ops import define_op, needs_grad, transforming
+from ._ops import define_op, needs_grad, needs_twin
 
 _CPU_SLICE_UNITS = 2048  # four chunks, so that adding up the slices costs next to nothing
 
@@ -35,7 +35,7 @@ def contraction(
         ``(B, n, m(m+1)/2)``, in the order of ``torch.triu_indices(m, m)``.
     """
     _check(cotangents, weight, left, right, backend)
-    if needs_grad(cotangents, weight, left, right) or transforming():
+    if needs_grad(cotangents, weight, left, right) or needs_twin():
         return _twins.contraction(cotangents, weight, left, right)
     return _op(cotangents, weight, left, right, backend)
 

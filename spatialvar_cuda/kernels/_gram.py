@@ -8,7 +8,7 @@ from torch import Tensor
 from . import _gram_ops, _twins
 from ._backend import Backend, check_backend
 from ._operands import check_leading, check_like
-from ._ops import needs_grad, transforming
+from ._ops import needs_grad, needs_twin, transforming
 
 
 def gram(rows: Tensor, *, backend: Backend = "auto") -> Tensor:
@@ -84,7 +84,7 @@ def spatial_covariance(
                 f"k3 must have shape {(batch, n, n)} or {(n, n)}, got {tuple(k3.shape)}."
             )
         k3 = k3.expand(batch, n, n)
-    if transforming():
+    if needs_twin():
         check_backend(backend)
         return _twins.assembly(jacobian, hessian, k1, k2, k3)
     if needs_grad(jacobian, hessian, k1, k2, k3):
@@ -112,7 +112,7 @@ def _per_sample(name: str, scale: Tensor | float, jacobian: Tensor) -> Tensor:
 
 def _gram(rows: Tensor, wide: bool, backend: Backend) -> Tensor:
     """The Gram matrix of ``rows``, whose trailing axes are flattened."""
-    if transforming():
+    if needs_twin():
         check_backend(backend)
         return _twins.gram(rows).to(torch.float64 if wide else rows.dtype)
     if needs_grad(rows):

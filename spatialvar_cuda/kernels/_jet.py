@@ -6,7 +6,7 @@ from torch import Tensor
 from . import _native, _twins
 from ._backend import Backend, check_backend, choose_backend
 from ._operands import check_leading, check_like
-from ._ops import define_op, needs_grad, transforming
+from ._ops import define_op, needs_grad, needs_twin
 
 
 def jet_activation(
@@ -33,7 +33,7 @@ def jet_activation(
         ``(m, R)`` and ``(P, R)``.
     """
     _check(d1, d2, first, second, pairs, backend)
-    if needs_grad(d1, d2, first, second) or transforming():
+    if needs_grad(d1, d2, first, second) or needs_twin():
         return _twins.jet_activation(d1, d2, first, second, pairs)
     return _op(d1, d2, first, second, pairs, backend)
 

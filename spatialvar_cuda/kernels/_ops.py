@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import _get_tracing_state, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_exporting
 
 _LIBRARY = torch.library.Library("spatialvar", "FRAGMENT")
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str})
@@ -26,6 +26,11 @@ def tracing(*args: object) -> bool:
 def transforming() -> bool:
     """Whether ``torch.func`` or forward-mode autodiff is active. Only the twins serve those."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def needs_twin() -> bool:
+    """As :func:`transforming`, or a program is being exported, to run without this package."""
+    return transforming() or is_exporting()
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

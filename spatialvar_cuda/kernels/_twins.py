@@ -42,7 +42,8 @@ def contraction(
     other = (left if right is None else right).permute(1, 2, 0)
     left = left.transpose(0, 1)
     full = left.new_zeros(batch, n * m, m)
-    step = max(m, 1, _CONTRACTION_ELEMENTS // max(1, batch * n * m))
+    samples = 32 if isinstance(batch, torch.SymInt) else batch  # or a trace would fix its batch
+    step = max(m, 1, _CONTRACTION_ELEMENTS // max(1, samples * n * m))
     for start in range(0, units, step):
         part = slice(start, start + step)
         products = scaled[:, :, None, part] * left[:, None, :, part]

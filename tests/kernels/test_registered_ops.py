@@ -68,15 +68,19 @@ def test_compiles_to_one_graph_for_any_batch(device):
         torch.testing.assert_close(with_gradients(compiled, tensors), want)
 
 
-def test_export_keeps_the_op_and_its_result():
+def test_an_exported_program_needs_no_op_of_ours_and_takes_any_batch():
     class Terms(torch.nn.Module):
         def forward(self, cotangents, left):
-            return gram(contraction(cotangents, None, left))
+            slope, pairs = left[0].flatten(), torch.triu_indices(2, 2)
+            first, _ = jet_activation(slope, slope, left.flatten(1), None, pairs)
+            return gram(contraction(cotangents, None, first.view_as(left)))
 
-    program = torch.export.export(Terms(), (torch.randn(3, 4, 5), torch.randn(2, 4, 5)))
-    assert "spatialvar.contraction" in program.graph_module.code
-    tensors = torch.randn(3, 4, 5), torch.randn(2, 4, 5)
-    torch.testing.assert_close(program.module()(*tensors), Terms()(*tensors))
+    batch = {1: torch.export.Dim("batch")}
+    example = torch.randn(3, 4, 5), torch.randn(2, 4, 5)
+    program = torch.export.export(Terms(), example, dynamic_shapes=(batch, batch))
+    assert "spatialvar" not in program.graph_module.code
+    tensors = torch.randn(3, 7, 5), torch.randn(2, 7, 5)
+    torch.testing.assert_close(program.module()(*tensors), Terms()(*tensors), rtol=1e-4, atol=1e-4)
 
 
 def test_meta_tensors_give_shapes():
