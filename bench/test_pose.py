@@ -75,6 +75,15 @@ def test_terms(race, model):
     race.figure("pose memory", describe(model, 1), peak and peak / 1e9, "GB", at_most=2)
 
 
+def test_terms_of_a_batch_on_a_gpu(race, model, device):
+    if device.type != "cuda":
+        pytest.skip("the target for a whole batch is for a GPU")
+    hourglass, crops = model.hourglass.eval(), random_crops(model, 32)
+    case = describe(model, 32)
+    row = race("pose batch", case, lambda: sv.curvature(hourglass, crops, at=hourglass.point), {})
+    race.figure("pose batch time", case, 1e3 * row["ours"]["median"], "ms", at_most=150)
+
+
 def test_training_step(race, model):
     crops = random_crops(model, 2)
     joints = (model.config.heatmap_size - 1) * torch.rand(2, 14, 2, device=crops.device)

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from ..._files import write_atomically
 from ..._losses import beta_nll, faithful_loss, gaussian_nll
 from ...pose import Covariance, Crops, PoseHead, PoseModel, heatmap_loss
 from ...training import Learner, Plateau, Record, train
 from ..errors import ExperimentError
-from ..files import write_atomically
 from .data import TrainingBatches, plain_batches
 from .ranks import Ranks
 from .settings import Settings
