@@ -11,7 +11,14 @@ from ._arguments import apply_mask, as_real, as_target, reads_values
 from ._expansion import Expansion, concatenate, take_rows
 from ._gaussian import Gaussian
 from ._heads import SpatialVarianceHead
-from ._model import Model, call_and_capture, call_model, check_batch, flatten_rows
+from ._model import (
+    Model,
+    call_and_capture,
+    call_model,
+    check_batch,
+    flatten_rows,
+    refuse_recomputation,
+)
 from ._precision import WideBuffers
 from ._statistics import centre_and_spread
 from .kernels._gaussian_faults import refuse_infinite_targets, refuse_values
@@ -241,12 +248,13 @@ class SpatialVariance(WideBuffers):
         return Expansion(flat, point, None, None, tuple(extras), tuple(mean.shape[1:]))
 
     def _expand(self, x: Tensor, context: tuple[Any, ...], noise: Tensor | None) -> Expansion:
-        run = self._run(x, context)
         if self._order == 0:
-            return run
+            return self._run(x, context)
+        source = self.model if self.proxy is None else self.proxy
+        refuse_recomputation(source)
+        run = self._run(x, context)
         if noise is None:
             noise = self.input_covariance
-        source = self.model if self.proxy is None else self.proxy
         metric = self.input_variance if noise is None else noise
         shifts = self._order == 2 and noise is not None
         jacobian_gram, hessian_gram, trace = taylor_terms(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .taylor import capture_point, evaluating
@@ -31,6 +32,18 @@ def flatten_rows(what: str, value: Tensor, rows: int, size_name: str, size: int)
             f"got {tuple(shape)} for B = {rows}."
         )
     return value.reshape(rows, size)
+
+
+def refuse_recomputation(model: Model) -> None:
+    """A checkpoint's second run would move the running statistics, and the terms with them."""
+    if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
+        return
+    for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
+        if module.training and getattr(module, "track_running_stats", False):
+            raise RuntimeError(
+                f"The layer cannot be checkpointed while {name!r} updates running statistics, "
+                "since the backward pass would see other terms. Checkpoint inside the model."
+            )
 
 
 def call_model(model: Model, x: Tensor, context: tuple[Any, ...]) -> Any:

@@ -82,6 +82,11 @@ def test_checkpointing_around_the_layer(device):
     assert_close(step(layer, x, y, partial(checkpoint, loss_of, use_reentrant=False)), want)
 
 
+def test_checkpointing_that_would_change_the_terms_is_refused(device):
+    with pytest.raises(RuntimeError, match="Checkpoint inside the model"):
+        step(*trained(device), partial(checkpoint, loss_of, use_reentrant=False))
+
+
 def test_a_frozen_model_keeps_its_mean_bit_for_bit(device):
     layer, x, y = trained(device)
     want = layer.model.eval().requires_grad_(False)(x)
