@@ -11,6 +11,9 @@
 #ifdef _OPENMP
 #include <omp.h>
 #endif
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 namespace sv::SV_TARGET::dense {
 
@@ -25,6 +28,16 @@ class FlushSubnormals {
   ~FlushSubnormals() { __builtin_ia32_ldmxcsr(saved_); }
 #endif
 };
+
+// Faulting in a large result by small pages can take longer than computing it. Only a hint.
+inline void prefer_huge_pages([[maybe_unused]] double* data, [[maybe_unused]] Index count) {
+#ifdef MADV_HUGEPAGE
+  constexpr intptr_t kPage = 2 << 20;
+  const intptr_t begin = round_up(reinterpret_cast<intptr_t>(data), kPage);
+  const intptr_t end = reinterpret_cast<intptr_t>(data + count) / kPage * kPage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
 
 template <class T>
 void list_pairs(const Tile<T>& tile) {
@@ -112,6 +125,9 @@ void run(const Plan* plan, const Strided* tensors, Index batch, Index samples, I
   T* shared = reinterpret_cast<T*>(round_up(workspace, kVectorBytes));
   T *spares = shared + layout.shared, *tiles = spares + threads * layout.spare;
   const Tile<T> lone{call, layout, shared, tiles, spares, 0, 1, 0};
+  for (double* gram : {jacobian_gram, hessian_gram}) {
+    prefer_huge_pages(gram, batch * plan->outputs * plan->outputs);
+  }
   list_pairs(lone);
   for (Index i = 0; i < plan->coefficient_count; ++i) make_coefficients(lone, i);
   __builtin_memset(shared + layout.zeros, 0, (layout.shared - layout.zeros) * sizeof(T));
