@@ -105,10 +105,12 @@ def torch_compile(model: nn.Module, x: Tensor, nesting: str) -> dict[str, Conten
     return {f"torch.compile {nesting}": Contender(lambda: compiled()(x), compiles=True)}
 
 
-def jitted_jax(model: nn.Module, x: Tensor) -> dict[str, Contender]:
+def jitted_jax(
+    model: nn.Module, x: Tensor, nestings: tuple[str, ...] = ("fwd-rev", "fwd-fwd")
+) -> dict[str, Contender]:
     """None if JAX is not installed."""
     if importlib.util.find_spec("jax") is None:
         return {}
     import peers_jax
 
-    return peers_jax.contenders(model, x, nested_terms)
+    return peers_jax.contenders(model, x, nested_terms, nestings)

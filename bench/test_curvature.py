@@ -81,7 +81,8 @@ def test_other_model(case, race, compiled):
         rivals = peers.torch_func(model, x, ("rev-rev", "fwd-rev"), chunk_size=1)
     else:
         rivals = peers.torch_func(model, x) | peers.torch_func(model, x, ("fwd-rev",), 8)
-    run(race, "curvature, other models", case, rivals | compiled, [Target(5, peers.TORCH_FUNC)])
+    rivals |= peers.jitted_jax(model, x, ("fwd-rev",)) | compiled  # All four have m > n.
+    run(race, "curvature, other models", case, rivals, [Target(2), Target(5, peers.TORCH_FUNC)])
 
 
 @pytest.mark.parametrize("case", [*PAPER, *RANDOM, *MODELS], indirect=True)
