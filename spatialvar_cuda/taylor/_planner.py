@@ -173,6 +173,8 @@ def _chunked(
 
     seconds = machine.op * (setup.ops + chunks * (3 * values.ops + cost.ops)) + arithmetic(setup)
     seconds += job.batch * (arithmetic(cost) + arithmetic(values))
+    weights = sum(node.size for node in program.sources if node.constant)
+    seconds += 3 * chunks * weights * itemsize * machine.byte  # each pass reads them all
     size = rows * sample + setup.held * itemsize
     return Plan(strategy, form, section, rows, groups, cost.work + values.work, size, seconds)
 
@@ -192,7 +194,7 @@ def _sum(parts: Sequence[_Cost], repeats: int, held: float) -> _Cost:
 def _neck_cost(program: Program, neck: Node, itemsize: int) -> _Cost:
     """Of finding the seed at the neck, which is done once per call and in float64."""
     prefix, k, m = Section(program.point, neck), neck.size, program.point.size
-    factor = _Cost(len(program.nodes) + 30, 2 * k * k * (m + k), 16 * k * k, 0)
+    factor = _Cost(len(program.nodes) + 70, 2 * k * k * (m + k), 16 * k * k, 0)
     held = k * prefix.width + (2 * k * m + 8 * k * k) * 8 / itemsize
     return _sum([_pass(prefix.nodes[1:], k), factor], 1, held)
 

@@ -73,14 +73,17 @@ def sweep(chunk: Chunk) -> Terms:
         return Terms.flat(first, chunk.trace)
 
     def hessians(seeds: Tensor, pairs: Tensor) -> Tensor:
-        shares = (
-            node.contract(chunk.states[node], cotangents[node], tangents, chunk.backend)
-            for node, tangents in curved_tangents(chunk.section, chunk.states, seeds)
-        )
-        packed = next(shares).contiguous()
-        for share in shares:
-            packed += share
-        return packed
+        totals: dict[int, Tensor] = {}  # by rank, so that whole matrices are packed only once
+        for node, tangents in curved_tangents(chunk.section, chunk.states, seeds):
+            share = node.contract(chunk.states[node], cotangents[node], tangents, chunk.backend)
+            share = share.expand(chunk.output.shape[0], *share.shape[1:])
+            known = totals.get(share.ndim)
+            totals[share.ndim] = share.contiguous() if known is None else known.add_(share)
+        if (half := totals.get(4)) is None:
+            return totals[3]
+        places = (pairs[0] * len(seeds) + pairs[1]).expand(*half.shape[:2], -1)
+        packed = (half + half.mT).flatten(2).gather(2, places)
+        return packed + totals[3] if 3 in totals else packed
 
     return Terms(first, *_hessian_terms(chunk, hessians))
 

@@ -99,7 +99,10 @@ class Curved(Node):
     def contract(
         self, state: Any, cotangents: Lanes, tangents: Tangents, backend: Backend
     ) -> Tensor:
-        """This node's share of the packed Hessians, ``(B, n, P)``."""
+        """This node's share of the Hessians, in fresh memory.
+
+        It is packed, ``(B, n, P)``, or else ``A`` of ``A + Aᵀ``, ``(1 or B, n, lanes, lanes)``.
+        """
         raise NotImplementedError
 
     def contraction_cost(self, lanes: int, outputs: int) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """The rule for matrix products, dot products and products that broadcast."""
 
+import itertools
 import math
 import string
 from collections.abc import Sequence
@@ -8,8 +9,11 @@ import torch
 from torch import Tensor
 
 from ...kernels._backend import Backend
-from .._lanes import Lanes, total, triangle
+from ...kernels._ops import tracing
+from .._lanes import Lanes, total
 from ._node import Curved, Node, Shape, Tangents, Units
+
+_CACHED_NUMBERS = 2**20  # Larger intermediates come in fresh pages, which are slow to touch.
 
 
 class Product(Curved):
@@ -69,10 +73,13 @@ class Product(Curved):
         left, right = _both(tangents)
         return [Units(cotangents.dense(), 2.0, left, None if left is right else right)]
 
-    def _orders(self, lanes: int, outputs: int) -> list[tuple[int, int]]:
-        """The cost of leaving the left tangents, the right ones or the cotangents for last."""
+    def _orders(self, lanes: int, outputs: int, sharing: int = 1) -> list[tuple[int, int]]:
+        """The cost of leaving the left tangents, the right ones or the cotangents for last.
+
+        ``sharing`` samples have the same tangents, and so the same products of them.
+        """
         sizes = [node.size for node in (*self.inputs, self)]
-        stacks = (outputs * lanes, outputs * lanes, lanes * lanes)
+        stacks = (outputs * lanes, outputs * lanes, -(-lanes * lanes // sharing))
         return [
             (stack * self.work + outputs * lanes * lanes * size, 2 * stack * size)
             for stack, size in zip(stacks, sizes, strict=True)
@@ -80,28 +87,39 @@ class Product(Curved):
 
     def contraction_cost(self, lanes: int, outputs: int) -> tuple[int, int]:
         work, stored = min(self._orders(lanes, outputs))
-        return work, stored + 3 * outputs * lanes * lanes
+        return work, stored + 4 * outputs * lanes * lanes
 
     def contract(
         self, state: Sequence[Tensor], cotangents: Lanes, tangents: Tangents, backend: Backend
     ) -> Tensor:
         both, given = _both(tangents), cotangents.dense()
-        costs = self._orders(len(both[0]), len(given))
-        last = costs.index(min(costs))
+        batch, known = state[0].shape[0], not tracing(given)
+        sizes = len(both[0]), len(given)
+        shared = known and both[0].shape[1] == both[1].shape[1] == 1
+        costs = self._orders(*sizes, given.shape[1] if shared else 1)
+        planned = self.contraction_cost(*sizes)[1]
+        last = costs.index(min(cost for cost in costs if cost[1] <= planned))
         if last == 2:
             pairwise = _fold("XZ,YZ->ZXY", both[0], both[1], self.shape)
-            full = _fold("IZ,ZXY->ZIXY", given, pairwise, None)
-        else:
-            pulled = _fold("IZ,XZ->ZIX", given, both[1 - last], self.inputs[last].shape)
-            # The product copies ``pulled``, which is quickest in the order that it has in memory.
-            order = sorted(range(pulled.ndim - 3), key=lambda axis: -pulled.stride()[3 + axis])
-            pulled = pulled.permute(0, 1, 2, *(3 + axis for axis in order))
-            other = both[last].permute(0, 1, *(2 + axis for axis in order))
-            full = _fold("ZIX,YZ->ZIXY", pulled, other, None)
-        pairs = triangle(len(both[0]), given)
-        places = (pairs[0] * len(both[0]) + pairs[1]).expand(*full.shape[:2], -1)
-        packed = (full + full.mT).flatten(2).gather(2, places)
-        return packed.expand(state[0].shape[0], -1, -1)
+            return _fold("IZ,ZXY->ZIXY", given, pairwise, None)
+        factors = given, both[1 - last], both[last]
+        rows = max(1, _CACHED_NUMBERS // costs[last][1])
+        if not (known and given.is_cpu and rows < batch):
+            return _chained(*factors)
+        parts = [f.split(rows, 1) if f.shape[1] > 1 else itertools.repeat(f) for f in factors]
+        return torch.cat(list(map(_chained, *parts)))
+
+
+def _chained(cotangents: Tensor, first: Tensor, last: Tensor) -> Tensor:
+    """``(1 or B, n, lanes, lanes)``: the product of all three, added up over the nodes' axes."""
+    axes = string.ascii_lowercase[: last.ndim - 2]
+    kept = "".join(axis for axis, size in zip(axes, last.shape[2:], strict=True) if size != 1)
+    # ``pulled`` has to be copied, which is quickest in long runs: so the lanes go last.
+    pulled = torch.einsum(f"IZ{axes},XZ{axes}->Z{kept}IX", cotangents, first)
+    size, outputs, lanes = math.prod(last.shape[2:]), len(cotangents), len(first)
+    rows = pulled.reshape(pulled.shape[0], size, outputs * lanes).mT
+    columns = last.reshape(*last.shape[:2], size).permute(1, 2, 0)
+    return (rows @ columns).unflatten(1, (outputs, lanes))
 
 
 def _both(tangents: Tangents) -> tuple[Tensor, Tensor]:
