@@ -2,8 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -83,7 +82,8 @@ def explain(
     """Say how ``curvature`` would run with the same arguments, what it would cost, and why."""
     settings = Options(**options)
     problem = Problem.of(model, x, context, settings.at)
-    with _plain_modes(x, settings) as graph:
+    graph = settings.differentiable and torch.is_grad_enabled()
+    with _plain_modes(x, graph):
         program, obstacle = _program(problem, settings)
         if program is None:
             return explain_autodiff(survey(problem, settings, graph), obstacle)
@@ -123,8 +123,9 @@ def _terms(
     validate: bool,
 ) -> Terms:
     problem = Problem.of(model, x, context, options.at)
-    with _plain_modes(x, options) as graph:
-        if validate and x.is_cpu and not math.isfinite(x.sum()) and not x.isfinite().all():
+    graph = options.differentiable and torch.is_grad_enabled()
+    with _plain_modes(x, graph):
+        if validate and x.is_cpu and not (math.isfinite(x.sum().item()) or x.isfinite().all()):
             row = int((~x.isfinite()).nonzero()[0, 0])
             raise ValueError(f"x must be finite, but row {row} holds NaN or infinity.")
         program, obstacle = _program(problem, options)
@@ -139,26 +140,28 @@ def _terms(
         return execute(program, best, problem.arguments, seed, options, trace)
 
 
-@contextmanager
-def _plain_modes(x: Tensor, options: Options) -> Iterator[bool]:
-    """Leave the caller's modes and hooks. Yields whether autograd is to record the terms."""
-    graph = options.differentiable and torch.is_grad_enabled()
+def _plain_modes(x: Tensor, graph: bool) -> AbstractContextManager[Any]:
+    """Leave the caller's modes and hooks. With ``graph``, autograd records the terms."""
     if torch._C._are_functorch_transforms_active():
         raise RuntimeError(
             "The terms cannot be computed inside a torch.func transform such as grad or vmap. Use "
             "backward(), with differentiable=True if gradients must pass through the terms."
         )
+    top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+    inference, autocast = torch.is_inference_mode_enabled(), torch._C._is_any_autocast_enabled()
+    if not (inference or autocast or top_hooks(True)):
+        return torch.set_grad_enabled(graph)  # A stack would cost a tenth of a small call.
     with ExitStack() as stack:
         # Checkpointing counts the tensors that are saved, and recording saves some only once.
-        while hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
+        while hooks := top_hooks(True):
             torch._C._autograd._pop_saved_tensors_default_hooks()
             stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
-        if torch.is_inference_mode_enabled():
+        if inference:
             stack.enter_context(torch.inference_mode(False))
-        if torch._C._is_any_autocast_enabled():
+        if autocast:
             stack.enter_context(torch.autocast(x.device.type, enabled=False))
         stack.enter_context(torch.set_grad_enabled(graph))
-        yield graph
+        return stack.pop_all()
 
 
 def _program(problem: Problem, options: Options) -> tuple[Program | None, str | None]:

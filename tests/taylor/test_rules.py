@@ -9,6 +9,7 @@ from taylor_oracle import TOLERANCE, assert_terms, every_plan, finite_difference
 from torch import nn
 
 import spatialvar_cuda as sv
+from spatialvar_cuda.taylor.rules import _product
 
 pytestmark = pytest.mark.filterwarnings("error:spatialvar_cuda is using its exact but slow path")
 
@@ -22,6 +23,14 @@ def test_rule_matches_the_oracle(name):
     want = oracle(model, x)
     for got in every_plan(model, x):
         assert_terms(got, want)
+
+
+@pytest.mark.parametrize("cached", [1, 2**20])
+def test_attention_on_tangents_that_samples_share_and_in_pieces(cached, monkeypatch):
+    monkeypatch.setattr(_product, "_CACHED_NUMBERS", cached)
+    model = shaken(nn.Sequential(nn.Linear(3, WIDTH), stage("TransformerEncoderLayer", 2))).double()
+    x = torch.randn(5, 3, dtype=torch.float64)
+    assert_terms(sv.curvature(model, x, strategy="sweep"), oracle(model, x))
 
 
 @pytest.mark.parametrize("seed", range(20))
