@@ -2,7 +2,8 @@
 //
 // Vectors run along the units. A thread packs a chunk of the units whose weight is not 0, then
 // takes a few outputs at a time (their cotangents stay in L1) past all of its pairs (the tangents
-// stream from L2). Each product t_a t_c costs one multiply and feeds up to kMostOutputs sums.
+// stream from L2). Each product t_a t_c costs one multiply and feeds up to kMostOutputs sums;
+// with many inputs, most of those multiplies are folded into the cotangents.
 #include "contraction.h"
 
 #include <array>
@@ -138,7 +139,11 @@ struct Panel {
   bool overwrite;
 };
 
-template <class T, int I, bool kTwoSided>
+// What multiplies a cotangent: both tangents, both sides' tangents, or just the second tangent
+// because the first is in the cotangent already.
+enum class Factor { kOneSided, kTwoSided, kSecond };
+
+template <class T, int I, Factor kFactor>
 __attribute__((noinline)) void contract_rows(const Panel<T> panel, const T* scaled, T* out) {
   constexpr int W = kWidth<T>, J = tile_pairs(I, W);
   const int64_t right = panel.m * kPitch<T>;
@@ -158,8 +163,9 @@ __attribute__((noinline)) void contract_rows(const Panel<T> panel, const T* scal
       SV_UNROLL
       for (int j = 0; j < J; ++j) {
         const T *x = first[j] + u, *y = second[j] + u;
-        if constexpr (kTwoSided) products[j] = load(x) * load(y + right) + load(y) * load(x + right);
-        else products[j] = load(x) * load(y);
+        if constexpr (kFactor == Factor::kSecond) keep_in_register(products[j] = load(y));
+        else if constexpr (kFactor == Factor::kOneSided) products[j] = load(x) * load(y);
+        else products[j] = load(x) * load(y + right) + load(y) * load(x + right);
       }
       SV_UNROLL
       for (int i = 0; i < I; ++i) {
@@ -188,12 +194,33 @@ __attribute__((noinline)) void contract_rows(const Panel<T> panel, const T* scal
   }
 }
 
+// While a row of pairs (a, c) is long, it is cheaper to fold t_a into the cotangents once.
+template <class T, int I>
+void contract_one_sided(Panel<T> panel, const T* scaled, T* folded, T* out) {
+  constexpr int kLongRow = 3 * kMostOutputs;
+  while (panel.m - panel.a >= kLongRow && panel.begin < panel.end) {
+    const T* first = panel.tangents + panel.a * kPitch<T>;
+    for (int u = 0; u < panel.live; u += kWidth<T>) {
+      const Vec<T> tangent = load(first + u);
+      SV_UNROLL
+      for (int i = 0; i < I; ++i)
+        store(folded + i * kPitch<T> + u, load(scaled + i * kPitch<T> + u) * tangent);
+    }
+    Panel<T> row = panel;
+    row.end = smaller(panel.end, panel.begin + panel.m - panel.c);
+    contract_rows<T, I, Factor::kSecond>(row, folded, out);
+    panel.begin = row.end, panel.c = ++panel.a;
+  }
+  contract_rows<T, I, Factor::kOneSided>(panel, scaled, out);
+}
+
 // Pairs [begin, end) of sample b, over units [from, limit). `out` is that sample's (n, P).
 template <class T>
 void contract_range(const Contraction<T>& job, int64_t b, int64_t from, int64_t limit,
                     int64_t begin, int64_t end, T* out, T* scratch) {
   const bool two_sided = job.right.data;
-  T *weights = scratch, *scaled = weights + kPitch<T>, *tangents = scaled + job.n * kPitch<T>;
+  T *folded = scratch, *weights = folded + kMostOutputs * kPitch<T>;
+  T *scaled = weights + kPitch<T>, *tangents = scaled + job.n * kPitch<T>;
   int64_t a = 0;
   while (job.pair(a, job.m - 1) < begin) ++a;
   Panel<T> panel{tangents, job.m, job.pairs(), a, begin - job.pair(a, 0), begin, end, 0, true};
@@ -216,8 +243,10 @@ void contract_range(const Contraction<T>& job, int64_t b, int64_t from, int64_t 
     for (int64_t group = 0; group < groups; ++group) {
       const int64_t i = job.n * group / groups;
       with_constant<kMostOutputs>(job.n * (group + 1) / groups - i, [&](auto rows) {
-        const auto run = two_sided ? contract_rows<T, rows(), true> : contract_rows<T, rows(), false>;
-        run(panel, scaled + i * kPitch<T>, out + i * panel.pairs);
+        const T* own = scaled + i * kPitch<T>;
+        T* to = out + i * panel.pairs;
+        if (two_sided) contract_rows<T, rows(), Factor::kTwoSided>(panel, own, to);
+        else contract_one_sided<T, rows()>(panel, own, folded, to);
       });
     }
     panel.overwrite = false;
@@ -233,7 +262,7 @@ void contract(const Contraction<T>& job, int64_t slices) {
   constexpr int64_t kGrain = 16;
   const int64_t grains = ceil_div(job.pairs(), kGrain), items = slices * job.batch * grains;
   const int64_t work = job.batch * job.units * (job.n * job.pairs() / 16 + job.n + job.m) / 4;
-  const int64_t rows = 1 + job.n + job.m * (job.right.data ? 2 : 1);
+  const int64_t rows = kMostOutputs + 1 + job.n + job.m * (job.right.data ? 2 : 1);
   const int64_t length = round_up(ceil_div(job.units, slices), kWidth<T>);
   parallel_ranges(items, threads_for(items, work), rows * kPitch<T> * sizeof(T),
                   [&](int64_t begin, int64_t end, void* scratch) {
