@@ -7,7 +7,7 @@ from harness import Target
 import spatialvar_cuda as sv
 from spatialvar_cuda import kernels
 
-SHAPES = [(32, 9, 3), (256, 14, 4), (32, 28, 64)]
+SHAPES = [(32, 9, 3), (256, 14, 4), (32, 20, 20), (32, 28, 64)]
 
 
 def bmm(rows):

@@ -1,8 +1,11 @@
 // Gram matrices and their gradients on the CPU. A thread owns whole samples.
 //
-// Long rows are widened to float64 a chunk at a time and multiplied in square tiles of dot
-// products, the upper triangle only. Short rows are transposed instead, so that vectors run along
-// a row of the result and no lanes need summing. Small contiguous samples go to gram_small.h.
+// Long rows are packed a chunk at a time and multiplied in square tiles of dot products, the upper
+// triangle only. Chunks add up in float64, and within one the products have the precision of the
+// result, which for float32 doubles their rate.
+//
+// Short rows are transposed instead, so that vectors run along a row of the result and no lanes
+// need summing. Small contiguous samples go to gram_small.h. Both work in float64 throughout.
 #include "gram.h"
 
 #include "gram_small.h"
@@ -14,7 +17,9 @@ namespace {
 
 constexpr int W = kWidth<double>;
 constexpr int kShortRow = 4 * W;  // up to here, summing lanes would cost more than the products
-constexpr int kChunk = 256, kPitch = kChunk + 8;
+constexpr int kChunk = 256;
+template <class T>
+constexpr int kPitch = kChunk + 64 / sizeof(T);
 constexpr int kLargestTile = kVectorRegisters == 32 ? 5 : 3;
 
 // One sample's running sums, with rows and columns to spare for whole tiles and vectors.
@@ -26,10 +31,13 @@ struct Sums {
   double* row(int64_t i) const { return values + i * pitch; }
 };
 
-template <class T>
-SV_HD Vec<double> load_row(const T* from, int64_t stride, int count) {
-  if (stride == 1) return load_widened(from, count);
-  Vec<double> values{};
+template <class To = double, class T>
+SV_HD Vec<To> load_row(const T* from, int64_t stride, int count) {
+  if (stride == 1) {
+    if constexpr (sizeof(To) == 8) return load_widened(from, count);
+    else return count == kWidth<T> ? load(from) : load_first(from, count);
+  }
+  Vec<To> values{};
   for (int k = 0; k < count; ++k) values[k] = from[k * stride];
   return values;
 }
@@ -45,32 +53,38 @@ struct Lookahead {
   }
 };
 
-// Adds the dot products of packed rows to every tile of `sums` that touches the upper triangle.
-template <int S>
-__attribute__((noinline)) void add_tiles(const Sums sums, const double* packed, int length,
+// Adds the dot products of whole vectors of rows to every tile of `sums` that touches the upper
+// triangle. A tile that overhangs takes the last row again, into sums that are never read.
+template <int S, class P>
+__attribute__((noinline)) void add_tiles(const Sums sums, const P* rows, int64_t pitch, int length,
                                          double scale, Lookahead next) {
+  const auto point = [&](const P** to, int64_t first) {
+    SV_UNROLL
+    for (int i = 0; i < S; ++i) to[i] = rows + smaller(first + i, sums.n - 1) * pitch;
+  };
   for (int64_t i0 = 0; i0 < sums.n; i0 += S) {
-    const double* x = packed + i0 * kPitch;
+    const P *x[S], *y[S];
+    point(x, i0);
     const auto add_tile = [&](int64_t j0, auto diagonal) {
-      const double* y = packed + j0 * kPitch;
+      point(y, j0);
       next.step();
-      Vec<double> dots[S * S] = {};
-      int k = 0;
+      Vec<P> dots[S * S] = {};
+      int64_t k = 0;
       do {
-        Vec<double> columns[S];
+        Vec<P> columns[S];
         SV_UNROLL
-        for (int j = 0; j < S; ++j) keep_in_register(columns[j] = load(y + j * kPitch + k));
+        for (int j = 0; j < S; ++j) keep_in_register(columns[j] = load(y[j] + k));
         SV_UNROLL
         for (int i = 0; i < S; ++i) {
-          Vec<double> value = diagonal ? columns[i] : load(x + i * kPitch + k);
+          Vec<P> value = diagonal ? columns[i] : load(x[i] + k);
           keep_in_register(value);
           SV_UNROLL
           for (int j = 0; j < S; ++j)
             if (!diagonal || j >= i) dots[i * S + j] += value * columns[j];
         }
-      } while ((k += W) < length);
-      double totals[round_up(S * S, W)];
-      store_sums<double, S * S>(totals, dots);
+      } while ((k += kWidth<P>) < length);
+      P totals[round_up(S * S, kWidth<P>)];
+      store_sums<P, S * S>(totals, dots);
       SV_UNROLL
       for (int i = 0; i < S; ++i) {
         SV_UNROLL
@@ -94,38 +108,45 @@ int best_tile(int64_t n) {
   return best;
 }
 
-template <class T>
+template <class T, class P>
 void add_long_rows(const Sums& sums, const GramTerm<T>& term, int64_t b, bool last_sample, int tile,
-                   double* packed) {
+                   P* packed) {
+  constexpr int V = kWidth<P>;
   const int64_t side = ceil_div(sums.n, tile), per_tile = ceil_div(sums.n, side * (side + 1) / 2);
   for (int64_t k0 = 0; k0 < term.length; k0 += kChunk) {
     const int length = int(smaller(kChunk, term.length - k0));
     const int64_t stride = term.rows.column;
-    for (int64_t i = 0; i < sums.n; ++i) {
+    const P* rows = packed;
+    int64_t pitch = kPitch<P>;
+    // Rows are read in place unless they are a multiple of 2 KB apart, and so share cache sets.
+    if constexpr (std::is_same_v<T, P>)
+      if (stride == 1 && length % V == 0 && term.rows.row * sizeof(T) % 2048)
+        rows = term.rows.at(b, 0, k0), pitch = term.rows.row;
+    for (int64_t i = 0; rows == packed && i < sums.n; ++i) {
       const T* from = term.rows.at(b, i, k0);
-      double* to = packed + i * kPitch;
+      P* to = packed + i * kPitch<P>;
       int k = 0;
       if (stride == 1)
-        for (; k + W <= length; k += W) store(to + k, load_widened(from + k, W));
-      for (; k < length; k += W)
-        store(to + k, load_row(from + k * stride, stride, int(smaller(W, length - k))));
+        for (; k + V <= length; k += V) store(to + k, load_row<P>(from + k, 1, V));
+      for (; k < length; k += V)
+        store(to + k, load_row<P>(from + k * stride, stride, int(smaller(V, length - k))));
     }
-    for (int64_t i = sums.n; i < round_up(sums.n, tile); ++i)
-      std::memset(packed + i * kPitch, 0, round_up(length, W) * sizeof(double));
     const int64_t k1 = k0 + kChunk < term.length ? k0 + kChunk : 0;
     Lookahead next{};
     if (stride == 1 && (k1 || !last_sample))
       next = {reinterpret_cast<const char*>(term.rows.at(b + !k1, 0, k1)),
               term.rows.row * int64_t(sizeof(T)), sums.n,
               smaller(kChunk, term.length - k1) * int64_t(sizeof(T)), per_tile};
-    with_constant<kLargestTile>(
-        tile, [&](auto size) { add_tiles<size()>(sums, packed, length, term.scale(b), next); });
+    with_constant<kLargestTile>(tile, [&](auto size) {
+      add_tiles<size()>(sums, rows, pitch, length, term.scale(b), next);
+    });
   }
 }
 
 // Writes the rows of a short term as columns: to[k * pitch + i], with zeros past n.
 template <class T>
-SV_HD void transpose_rows(const GramTerm<T>& term, int64_t b, int64_t n, int64_t pitch, double* to) {
+SV_HD void transpose_rows(const GramTerm<T>& term, int64_t b, int64_t n, int64_t pitch,
+                          double* to) {
   for (int64_t i0 = 0; i0 < n; i0 += W) {
     const int rows = int(smaller(W, n - i0));
     if (term.rows.column != 1) {
@@ -198,7 +219,8 @@ template <class T, class Out>
 void gram_samples(const Gram<T>& job, int64_t begin, int64_t end, double* scratch) {
   const int64_t n = job.n, pitch = Sums::padded(n);
   const Sums sums{scratch, n, pitch};
-  double *columns = scratch + pitch * pitch, *packed = columns + 2 * kShortRow * pitch;
+  double* columns = scratch + pitch * pitch;
+  Out* packed = reinterpret_cast<Out*>(columns + 2 * kShortRow * pitch);
   const bool any_long = larger(job.terms[0].length, job.terms[1].length) > kShortRow;
   const int tile = best_tile(n);
   for (int64_t b = begin; b < end; ++b) {
@@ -241,7 +263,7 @@ void gram(const Gram<T>& job) {
     });
   }
   parallel_ranges(job.batch, threads_for(job.batch, work),
-                  pitch * (pitch + 2 * kShortRow + kPitch) * sizeof(double),
+                  pitch * (pitch + 2 * kShortRow + kPitch<double>) * sizeof(double),
                   [&](int64_t begin, int64_t end, void* scratch) {
     const auto run = job.wide ? gram_samples<T, double> : gram_samples<T, T>;
     run(job, begin, end, static_cast<double*>(scratch));
@@ -321,7 +343,8 @@ void backward_sample(const GramBackward<T>& job, int64_t b, T* scratch) {
         const T* from = job.term.rows.at(b, j) + k0;
         SV_UNROLL
         for (int v = 0; v < V; ++v, from += kLanes)
-          store(packed + (j * V + v) * kLanes, v + 1 < V ? load(from) : load_first(from, strip.last));
+          store(packed + (j * V + v) * kLanes,
+                v + 1 < V ? load(from) : load_first(from, strip.last));
       }
       for (int64_t i0 = 0; i0 < n; i0 += kStripRows) {
         if (k0 + (kStripsAhead + 1) * V * kLanes <= length) {

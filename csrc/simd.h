@@ -121,7 +121,11 @@ SV_HD void store_narrowed(T* to, Vec<double> value, int count) {
 #if defined(__AVX512F__)
     _mm256_mask_storeu_ps(to, (1u << count) - 1, _mm512_maskz_cvtpd_ps(0xff, value));
 #else
-    for (int i = 0; i < count; ++i) to[i] = float(value[i]);
+    const auto narrow = __builtin_convertvector(value, Vec<float, kWidth<double>>);
+    if (count == kWidth<double>) return store<float, kWidth<double>>(to, narrow);
+    SV_UNROLL
+    for (int i = 0; i < kWidth<double> - 1; ++i)
+      if (i < count) to[i] = narrow[i];
 #endif
   }
 }

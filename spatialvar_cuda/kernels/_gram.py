@@ -1,14 +1,19 @@
-"""Gram matrices and the assembly of the covariance, differentiable in every tensor."""
+"""Gram matrices and the assembly of the covariance, differentiable in every tensor.
+
+Sums are kept in float64. For a float32 result the CPU first adds short runs of products in float32,
+so the error stays within a few roundings of ``|row i|·|row j|`` however long the rows are.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from . import _gram_ops, _twins
 from ._backend import Backend, check_backend
 from ._operands import check_leading, check_like
-from ._ops import needs_grad, needs_twin, transforming
+from ._ops import applier, needs_grad, needs_twin, transforming
 
 
 def gram(rows: Tensor, *, backend: Backend = "auto") -> Tensor:
@@ -25,7 +30,7 @@ def gram(rows: Tensor, *, backend: Backend = "auto") -> Tensor:
 
 
 def jacobian_gram(jacobian: Tensor, *, backend: Backend = "auto") -> Tensor:
-    """The slope term: ``out[b] = J[b] @ J[b].T``, summed in float64 and rounded once.
+    """The slope term: ``out[b] = J[b] @ J[b].T``.
 
     Args:
         jacobian: ``(B, n, m)``.
@@ -38,7 +43,7 @@ def jacobian_gram(jacobian: Tensor, *, backend: Backend = "auto") -> Tensor:
 
 
 def hessian_gram(hessian: Tensor, *, backend: Backend = "auto") -> Tensor:
-    """The curvature term: ``out[b, i, j] = Tr(H[b, i] @ H[b, j])``, summed in float64.
+    """The curvature term: ``out[b, i, j] = Tr(H[b, i] @ H[b, j])``.
 
     Args:
         hessian: ``(B, n, m, m)``, symmetric in the last two axes (not checked; otherwise the
@@ -62,7 +67,7 @@ def spatial_covariance(
     *,
     backend: Backend = "auto",
 ) -> Tensor:
-    """``k1·jacobian_gram(J) + k2·hessian_gram(H) + k3`` in one read, summed in float64.
+    """``k1·jacobian_gram(J) + k2·hessian_gram(H) + k3`` in one read.
 
     Args:
         jacobian: ``(B, n, m)``.
@@ -88,7 +93,8 @@ def spatial_covariance(
         check_backend(backend)
         return _twins.assembly(jacobian, hessian, k1, k2, k3)
     if needs_grad(jacobian, hessian, k1, k2, k3):
-        return _Assembly.apply(jacobian, hessian, k1, k2, k3, backend)
+        apply = _Assembly.apply if is_compiling() else _apply_assembly
+        return apply(jacobian, hessian, k1, k2, k3, backend)
     return _gram_ops.assembly(jacobian, hessian, k1, k2, k3, backend)
 
 
@@ -116,18 +122,22 @@ def _gram(rows: Tensor, wide: bool, backend: Backend) -> Tensor:
         check_backend(backend)
         return _twins.gram(rows).to(torch.float64 if wide else rows.dtype)
     if needs_grad(rows):
-        return _Gram.apply(rows, wide, backend)
+        return (_Gram.apply if is_compiling() else _apply_gram)(rows, wide, backend)
     return _gram_ops.gram(rows, wide, backend)
 
 
 def _term_backward(
-    grad: Tensor, rows: Tensor, scale: Tensor | None, wanted: tuple[bool, bool], backend: Backend
+    grad: Tensor,
+    rows: Tensor,
+    scale: Tensor | None,
+    for_rows: bool,
+    for_scale: bool,
+    backend: Backend | None,
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Those gradients of ``scale * gram(rows)`` that are wanted: for ``rows``, for ``scale``."""
-    for_rows, for_scale = wanted
+    """The wanted gradients of ``scale * gram(rows)``. With no backend, autograd can record them."""
     if not (for_rows or for_scale):
         return None, None
-    if torch.is_grad_enabled() or transforming() or _virtual(grad):
+    if backend is None:
         grad_rows, grad_scale = _twins.gram_backward(grad, rows, scale)
     else:
         found = _gram_ops.gram_backward(grad, rows, scale, for_rows, for_scale, backend)
@@ -135,9 +145,13 @@ def _term_backward(
     return grad_rows if for_rows else None, grad_scale if for_scale else None
 
 
+def _backward_backend(ctx: Any, grad: Tensor) -> Backend | None:
+    return None if torch.is_grad_enabled() or transforming() or _virtual(grad) else ctx.backend
+
+
 def _virtual(grad: Tensor) -> bool:
     """Whether autograd sent a gradient with no plain memory behind it: a batch, or a lazy zero."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return False
     return torch._C._functorch.is_legacy_batchedtensor(grad) or grad._is_zerotensor()
 
@@ -154,7 +168,8 @@ class _Gram(torch.autograd.Function):
         (rows,) = ctx.saved_tensors
         if grad.dtype != rows.dtype:
             grad = grad.to(rows.dtype)
-        return _term_backward(grad, rows, None, (True, False), ctx.backend)[0], None, None
+        backend = _backward_backend(ctx, grad)
+        return _term_backward(grad, rows, None, True, False, backend)[0], None, None
 
 
 class _Assembly(torch.autograd.Function):
@@ -176,6 +191,10 @@ class _Assembly(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         jacobian, hessian, k1, k2 = ctx.saved_tensors
         for_j, for_h, for_k1, for_k2, for_k3, _ = ctx.needs_input_grad
-        grad_j, grad_k1 = _term_backward(grad, jacobian, k1, (for_j, for_k1), ctx.backend)
-        grad_h, grad_k2 = _term_backward(grad, hessian, k2, (for_h, for_k2), ctx.backend)
+        backend = _backward_backend(ctx, grad)
+        grad_j, grad_k1 = _term_backward(grad, jacobian, k1, for_j, for_k1, backend)
+        grad_h, grad_k2 = _term_backward(grad, hessian, k2, for_h, for_k2, backend)
         return grad_j, grad_h, grad_k1, grad_k2, grad if for_k3 else None, None
+
+
+_apply_gram, _apply_assembly = applier(_Gram), applier(_Assembly)

@@ -42,6 +42,11 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return False
 
 
+def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """``function.apply`` without its wrapper, which takes 5 µs and serves only ``torch.func``."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def define_op(
     schema: str,
     run: Callable[..., Any],

@@ -10,6 +10,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from spatialvar_cuda.kernels import gram, hessian_gram, jacobian_gram, spatial_covariance
 
 SHAPES = [(1, 1, 1), (3, 9, 3), (2, 17, 7), (1, 34, 2), (2, 4, 33)]
+FLOAT32_ROUNDINGS = 4  # the documented bound: short runs of products are added in float32
 
 
 def operands(B, n, m, dtype=torch.float32, device="cpu"):
@@ -51,7 +52,7 @@ def assert_assembly(backend, tensors, wanted=range(5)):
 @pytest.mark.parametrize(("B", "n", "m"), SHAPES)
 def test_grams_match_definition(B, n, m, runner, dtype):
     J, H, *_ = operands(B, n, m, dtype, runner.device)
-    eps = max(torch.finfo(dtype).eps, 1e-14)
+    eps = max(FLOAT32_ROUNDINGS * torch.finfo(dtype).eps, 1e-14)
     for function, tensor in [(jacobian_gram, J), (hessian_gram, H)]:
         got = function(tensor, backend=runner.backend)
         assert got.dtype == dtype
@@ -66,6 +67,14 @@ def test_assembly_and_its_gradients_match_definition(B, n, m, runner, dtype):
 @pytest.mark.parametrize("wanted", [(2, 3, 4), (0,), (1, 2)])
 def test_only_some_gradients(wanted, runner):
     assert_assembly(runner.backend, operands(2, 3, 4, device=runner.device), wanted)
+
+
+@pytest.mark.parametrize("runner", ["baseline-cpu", "avx2-cpu", "avx512-cpu"], indirect=True)
+@pytest.mark.parametrize(("B", "length"), [(200, 64), (200, 256), (50, 401), (1, 2**18)])
+def test_float32_error_does_not_grow_with_the_rows(B, length, runner):
+    for rows in (torch.randn(B, 20, length), 100 + torch.rand(B, 20, length)):
+        got = jacobian_gram(rows, backend=runner.backend)
+        assert_gram(got, rows, FLOAT32_ROUNDINGS * torch.finfo(torch.float32).eps)
 
 
 def test_gram_is_float64_throughout(runner):
