@@ -28,7 +28,7 @@ struct Block {
 
 // Steps marked + add their result to `addend`.
 enum class Op : Index {
-  kSeed,       //   x, with its tangents
+  kSeed,       //   x, with its tangents; or else tensors[first], a row per sample, with none
   kIdentity,   //   the cotangent of the output
   kLinear,     // + tensors[first] @ a + tensors[second], on `third` lanes; the others are zero
   kTranspose,  // + tensors[first].T @ a

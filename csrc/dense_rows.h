@@ -30,12 +30,14 @@ void seed(const Tile<T>& tile, const Step& step) {
   const Rows<T> out = tile[step.out];
   const Index samples = tile.layout.samples;
   const Range range = tile.share(step.out.size);
+  const Strided& values = step.first == kAbsent ? tile.x : tile.tensors[step.first];
+  const bool tangents = step.first == kAbsent && tile.plan.jet_lanes > 1;
   clear(tile, step.out, range);
   for (Index a = range.begin; a < range.end; ++a) {
-    const T scale = tile.scale.data ? element<T>(tile.scale, a) : T(1);
+    const T scale = tangents && tile.scale.data ? element<T>(tile.scale, a) : T(1);
     for (Index s = 0; s < samples; ++s) {
-      out[a][s] = element<T>(tile.x, smaller(tile.first + s, tile.batch - 1), a);
-      if (tile.plan.jet_lanes > 1) out[a][(1 + a) * samples + s] = scale;
+      out[a][s] = element<T>(values, smaller(tile.first + s, tile.batch - 1), a);
+      if (tangents) out[a][(1 + a) * samples + s] = scale;
     }
   }
 }

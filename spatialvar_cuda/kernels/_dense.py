@@ -18,6 +18,7 @@ sum                                    s0=1               ``s0 * a.sum()``, of s
 max                                                       ``a.max().detach()``, of size 1
 gather                                                    ``a[index]``; features may repeat
 concat                                                    all its sources, end to end
+fixed       rows (B, size)                                the sample's row; it has no sources
 leaky_relu                             slope=0.01
 hardtanh                               low=-1, high=1     derivative 0 at the bounds
 elu                                    alpha, scale,      ``aten.elu``, so also SELU and CELU
@@ -30,7 +31,7 @@ The other ``DENSE_FUNCTIONS`` take no scalars: relu, tanh, sigmoid, silu, gelu, 
 exp, log, sin, cos, sqrt, rsqrt, reciprocal and square. At kinks all follow torch.
 
 Tensors are on the CPU, have the dtype of ``x`` and any strides, and are read on every call. Any
-but a linear weight may have any shape with ``size`` elements, or one element, which is repeated.
+that the table gives no shape may have any with ``size`` elements, or one, which is repeated.
 A position is always read at one size. A sample whose input or output is not finite gets NaN in
 all its terms; other samples are unaffected. Subnormal numbers are flushed to zero.
 """

@@ -16,7 +16,7 @@ def degrees(program: Sequence[Instruction]) -> list[Degree]:
     found = [Degree.FLAT]
     for instruction in program:
         sources = [found[source] for source in instruction.sources]
-        if instruction.op == "max":
+        if instruction.op in ("max", "fixed"):
             found.append(Degree.CONSTANT)
         else:
             found.append(Degree.CURVED if _curves(instruction, sources) else max(sources))
@@ -49,7 +49,7 @@ class _Compiler:
             lanes, hessian = 1 + curved * m, Hessian.CONTRACTED
         self.plan = Plan(m, self.sizes[output], lanes, hessian if curved else Hessian.ZERO)
 
-        self.jets = {0: self._emit(Step(Op.SEED, Block(Arena.JETS, m)))}
+        self.jets = {0: self._emit(Step(Op.SEED, Block(Arena.JETS, m), integers=(ABSENT,)))}
         self.tables: dict[int, Block] = {}
         self.recipes: dict[int, int] = {}
         for register, instruction in self.program.items():
@@ -71,8 +71,8 @@ class _Compiler:
         self.program = {r: step for r, step in enumerate(program, 1) if self.uses[r]}
         self.folded: dict[int, Instruction] = {}
         for register, instruction in list(self.program.items()):
-            source = instruction.sources[0]
-            lone = instruction.op in DENSE_FUNCTIONS and source and self.uses[source] == 1
+            source = instruction.sources[0] if instruction.op in DENSE_FUNCTIONS else 0
+            lone = source and self.uses[source] == 1
             if lone and self.program[source].op in ("affine", "batch_norm"):
                 self.folded[register] = scale = self.program.pop(source)
                 self.program[register] = instruction._replace(sources=scale.sources)
@@ -105,7 +105,10 @@ class _Compiler:
 
     def _forward(self, register: int, instruction: Instruction) -> Block:
         op, size, sources, tensors, scalars, index = instruction
-        out, a, b = Block(Arena.JETS, size), self.jets[sources[0]], self.jets[sources[-1]]
+        out = Block(Arena.JETS, size)
+        if op == "fixed":
+            return self._emit(Step(Op.SEED, out, integers=tensors))
+        a, b = self.jets[sources[0]], self.jets[sources[-1]]
         match op:
             case "linear":
                 lanes = self.plan.jet_lanes

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 ABSENT = -1
+BATCH = -1  # in a shape
 
 # Each function's default scalars, in the order of ``Function`` in csrc/dense_plan.h.
 _FUNCTIONS: dict[str, tuple[float, ...]] = {
@@ -62,6 +63,7 @@ _SIGNATURES = {
     "max": _Signature(1),
     "gather": _Signature(1),
     "concat": _Signature(None),
+    "fixed": _Signature(0, tensors=1, required_tensors=1),
     **{name: _Signature(1, scalars=scalars) for name, scalars in _FUNCTIONS.items()},
 }
 
@@ -88,8 +90,10 @@ def _problem(instruction: Instruction, sizes: list[int]) -> str | None:
     if op not in _SIGNATURES:
         return f"is not one of {', '.join(_SIGNATURES)}"
     signature = _SIGNATURES[op]
-    if not sources or signature.sources not in (None, len(sources)):
-        return f"takes {signature.sources or 'one or more'} sources, got {len(sources)}"
+    if signature.sources is None and not sources:
+        return "takes one or more sources, got 0"
+    if signature.sources not in (None, len(sources)):
+        return f"takes {signature.sources} sources, got {len(sources)}"
     if not all(0 <= source < len(sizes) for source in sources):
         return f"must read registers 0 to {len(sizes) - 1}, got {sources}"
     required = signature.required_tensors
@@ -105,7 +109,7 @@ def _problem(instruction: Instruction, sizes: list[int]) -> str | None:
     if op in ("add", "mul") and min(widths) not in (1, max(widths)):
         return f"cannot broadcast sizes {widths}"
     special = {"linear": size, "sum": 1, "max": 1, "gather": len(index), "concat": sum(widths)}
-    expected = special.get(op, max(widths))
+    expected = special.get(op, max(widths, default=size))
     if size != expected or size < 1:
         return f"must have size {expected or 'at least 1'}, got {size}"
     return None
@@ -117,7 +121,9 @@ def tensor_shapes(in_features: int, program: Sequence[Instruction]) -> dict[int,
     shapes: dict[int, tuple[int, ...]] = {}
     for op, size, sources, tensors, _, _ in program:
         for slot, position in enumerate(tensors):
-            shape = (size, sizes[sources[0]]) if (op, slot) == ("linear", 0) else (size,)
+            shape: tuple[int, ...] = (BATCH, size) if op == "fixed" else (size,)
+            if (op, slot) == ("linear", 0):
+                shape = (size, sizes[sources[0]])
             if position == ABSENT or shapes.setdefault(position, shape) == shape:
                 continue
             raise ValueError(

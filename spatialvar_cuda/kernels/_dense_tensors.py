@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _native
+from ._dense_instructions import BATCH
 
 CPU = torch.device("cpu")
 _ABSENT_WORDS = (0, 0, 0)
@@ -42,6 +43,8 @@ class TensorTable:
         if len(tensors) < len(self._shapes):
             raise ValueError(f"The program reads {len(self._shapes)} tensors, got {len(tensors)}.")
         for position, shape in enumerate(self._shapes):
+            if shape and shape[0] == BATCH:
+                shape = (x.shape[0], shape[1])
             table.extend(_words(f"tensor {position}", tensors[position], shape, dtype, copies))
         return table
 

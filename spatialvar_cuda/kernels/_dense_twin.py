@@ -1,6 +1,7 @@
 """The specification of the dense executor, in plain PyTorch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,11 +14,12 @@ from ._dense_instructions import ABSENT, Instruction
 
 def evaluate(program: DenseProgram, x: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Every register, for ``x`` of shape ``(..., m)``."""
-    registers = [x]
+    registers: list[Any] = [x]
     for instruction in program.instructions:
         sources = [registers[source] for source in instruction.sources]
         weights = [None if at == ABSENT else tensors[at] for at in instruction.tensors]
-        registers.append(_apply(instruction, sources, weights))
+        fixed = instruction.op == "fixed"
+        registers.append(weights[0] if fixed else _apply(instruction, sources, weights))
     return registers
 
 
@@ -54,12 +56,14 @@ def terms(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """What ``program.run`` returns at order 2, by nested reverse mode in float64."""
     wide = [tensor.detach().double() for tensor in tensors]
+    per_sample = {one.tensors[0] for one in program.instructions if one.op == "fixed"}
+    axes = 0, [0 if position in per_sample else None for position in range(len(wide))]
 
-    def function(sample: Tensor) -> Tensor:
-        return evaluate(program, sample, wide)[-1]
+    def function(sample: Tensor, tensors: list[Tensor]) -> Tensor:
+        return evaluate(program, sample, tensors)[-1]
 
     seeds = torch.ones(program.in_features).double() if scale is None else scale.double()
-    jacobian = vmap(jacrev(function))(x.double()) * seeds
-    hessian = vmap(jacrev(jacrev(function)))(x.double()) * seeds * seeds[:, None]
+    jacobian = vmap(jacrev(function), axes)(x.double(), wide) * seeds
+    hessian = vmap(jacrev(jacrev(function)), axes)(x.double(), wide) * seeds * seeds[:, None]
     rows = hessian.flatten(2)
     return jacobian @ jacobian.mT, rows @ rows.mT, hessian.diagonal(dim1=2, dim2=3).sum(2)

@@ -30,7 +30,8 @@ def _run_fused(
     assert plan.fused is not None
     x = arguments[0]
     x = x if x.ndim == 2 else x.reshape(len(x), seed.size)
-    tensors, limit = plan.fused.tensors(arguments), int(min(options.memory_limit, 2**62))
+    room = options.memory_limit - plan.fused.context_bytes(x.shape[0], x.itemsize)
+    tensors, limit = plan.fused.tensors(arguments), int(min(room, 2**62))
     run = plan.fused.program.run
     return Terms(*run(x, tensors, plan.strategy, options.order, seed.scale, trace, limit))
 

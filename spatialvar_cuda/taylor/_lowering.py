@@ -1,13 +1,12 @@
 """Translates a recorded network of per-sample vectors for the fused CPU executor."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels._dense import DENSE_FUNCTIONS, DenseProgram, Instruction
-from ._program import Program, ancestors
+from ._program import Program, ancestors, widen
 from .rules._layers import Linear
 from .rules._node import Call, Detach, Node, Point, Source, Template
 from .rules._pointwise import BatchNorm, Pointwise
@@ -21,29 +20,51 @@ class _NoInstruction(Exception):
     pass
 
 
-@dataclass
+class Operand(NamedTuple):
+    """A node that is held fixed. With ``rows``, it is read as one row per sample."""
+
+    node: Node
+    rows: bool = False
+
+
 class Fused:
-    """``program``, and the constant nodes whose values are its tensors."""
+    """``program``, and the nodes whose values are its tensors.
 
-    program: DenseProgram
-    constants: list[Node]
+    Attributes:
+        steps: The nodes that torch evaluates on each call, for the whole batch.
+        context: Those of them that differ from sample to sample.
+    """
 
-    def __post_init__(self) -> None:
-        self._weights = [getattr(node, "tensor", None) for node in self.constants]
-        computed = [n for n, w in zip(self.constants, self._weights, strict=True) if w is None]
-        self._steps = ancestors(*computed)
+    def __init__(self, program: DenseProgram, operands: list[Operand]) -> None:
+        self.program, self._operands = program, operands
+        self._weights = [None if rows else getattr(node, "tensor", None) for node, rows in operands]
+        pairs = zip(operands, self._weights, strict=True)
+        self.steps = ancestors(*(operand.node for operand, weight in pairs if weight is None))
+        self.context = [node for node in self.steps if not node.constant]
+        self._width = 2 * sum(node.size for node in self.context)
+
+    def context_bytes(self, batch: int, itemsize: int) -> int:
+        """The memory that ``tensors`` takes, temporaries included."""
+        return batch * self._width * itemsize
 
     def tensors(self, arguments: list[Any]) -> list[Tensor]:
-        if not self._steps:
+        if not self.steps:
             return self._weights  # type: ignore[return-value]
+        x = arguments[0]
         values: dict[Node, Tensor] = {}
-        for node in self._steps:
+        for node in self.steps:
             if isinstance(node, Source):
                 values[node] = node.value(node.read(arguments))
             else:
-                values[node] = node.value(*(values[source] for source in node.inputs))
-        pairs = zip(self.constants, self._weights, strict=True)
-        return [values[node][0] if weight is None else weight for node, weight in pairs]
+                values[node] = widen(node.value(*(values[source] for source in node.inputs)), node)
+
+        def read(node: Node, rows: bool) -> Tensor:
+            if not rows:
+                return values[node][0]
+            return values[node].reshape(-1, node.size).to(x.dtype).expand(len(x), -1)
+
+        pairs = zip(self._operands, self._weights, strict=True)
+        return [read(*operand) if weight is None else weight for operand, weight in pairs]
 
 
 def lower(program: Program) -> Fused | None:
@@ -61,13 +82,13 @@ def lower(program: Program) -> Fused | None:
         return None
     if last != len(lowering.instructions) or last == 0:
         lowering.emit("affine", program.output.size, last)
-    return Fused(DenseProgram(program.point.size, lowering.instructions), lowering.constants)
+    return Fused(DenseProgram(program.point.size, lowering.instructions), lowering.operands)
 
 
 class _Lowering:
     def __init__(self, point: Point) -> None:
         self.instructions: list[Instruction] = []
-        self.constants: list[Node] = []
+        self.operands: list[Operand] = []
         self._registers: dict[Node, int] = {point: 0}
 
     def emit(self, op: str, size: int, *sources: int, **operands: Any) -> int:
@@ -103,13 +124,13 @@ class _Lowering:
             or (size and node.size not in (1, size))
         ):
             raise _NoInstruction
-        self.constants.append(node)
-        return len(self.constants) - 1
+        self.operands.append(Operand(node))
+        return len(self.operands) - 1
 
     def _lower(self, node: Node) -> int:
         size, inputs = node.size, node.inputs
         if not node.live:
-            return self._peak(node)
+            return self._fixed(node)
         if isinstance(node, Reshape):
             return self.register(node.source)
         if isinstance(node, Linear) and node.shape[0] == 1:
@@ -141,8 +162,11 @@ class _Lowering:
             "gather", size, self.register(inputs[0]), index=tuple(index.flatten().tolist())
         )
 
-    def _peak(self, node: Node) -> int:
-        """The maximum that softmax subtracts is the one fixed value that has an instruction."""
+    def _fixed(self, node: Node) -> int:
+        if not any(source.live for source in ancestors(node)):
+            self.operands.append(Operand(node, rows=True))
+            return self.emit("fixed", node.size, tensors=(len(self.operands) - 1,))
+        # Of fixed values that come from x, only the maximum that softmax subtracts is served.
         if isinstance(node, Call) and node.template.op is torch.ops.aten.amax.default:
             (source,) = node.inputs
             if node.size == 1 and isinstance(source, Detach) and source.inputs[0].live:
@@ -180,7 +204,7 @@ class _Lowering:
         if name == "mul" and isinstance(a, Node) and isinstance(rest[0], Node):
             return self._product(a, rest[0], size)
         if len(node.inputs) > 1 or not isinstance(a, Node):
-            if name != "div" or len(rest) > 1 or not rest[0].constant:
+            if name != "div" or len(rest) > 1 or rest[0].live or rest[0].dtype is not node.dtype:
                 raise _NoInstruction
             inverse = Call(
                 Template(torch.ops.aten.reciprocal.default, {"self": rest[0]}),

@@ -1,5 +1,6 @@
 """Picks the cheapest way to compute the terms within the memory limit."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,10 @@ class Machine(NamedTuple):
     multiply_add: float  # seconds per float32 multiply-add in a matrix product
     byte: float  # seconds per byte of a tensor that is written and read again
     cache: float  # bytes past which a chunk is slower per sample
+
+    def seconds(self, cost: "_Cost", itemsize: int) -> float:
+        """Of the arithmetic and the traffic, without the cost of issuing them."""
+        return (cost.work * self.multiply_add / 4 + cost.moved * self.byte) * itemsize
 
 
 def _machine(device: torch.device) -> Machine:
@@ -106,20 +111,20 @@ def candidates(program: Program, options: Options, job: Job) -> Iterator[Plan]:
         ]
         yield from plans
         if fused is not None and strategy != "sketch":
-            limit = min(options.memory_limit, 2**62)
-            call = strategy, options.order, job.batch, program.dtype, int(limit)
-            size, seconds = fused.program.workspace_bytes(*call), fused.program.seconds(*call)
-            yield Plan(
-                strategy,
-                "fused",
-                program.section,
-                job.batch,
-                1,
-                plans[0].work,
-                size,
-                seconds,
-                fused,
-            )
+            yield _fused_plan(program, fused, strategy, plans[0].work, options, job)
+
+
+def _fused_plan(
+    program: Program, fused: Fused, strategy: str, work: float, options: Options, job: Job
+) -> Plan:
+    machine, itemsize = _machine(job.device), program.dtype.itemsize
+    held = fused.context_bytes(job.batch, itemsize)
+    limit = int(min(options.memory_limit - held, 2**62))
+    call = strategy, options.order, job.batch, program.dtype, limit
+    size, seconds = held + fused.program.workspace_bytes(*call), fused.program.seconds(*call)
+    seconds += machine.op * len(fused.steps)
+    seconds += job.batch * machine.seconds(_pass(fused.context, 1), itemsize)
+    return Plan(strategy, "fused", program.section, job.batch, 1, work, size, seconds, fused)
 
 
 def _fused(program: Program, options: Options, job: Job) -> Fused | None:
@@ -168,9 +173,7 @@ def _chunked(
     rows = max(1, int(min(job.batch, min(room, math.inf if job.graph else machine.cache) / sample)))
     chunks = -(-job.batch // rows)
 
-    def arithmetic(part: _Cost) -> float:
-        return (part.work * machine.multiply_add / 4 + part.moved * machine.byte) * itemsize
-
+    arithmetic = functools.partial(machine.seconds, itemsize=itemsize)
     seconds = machine.op * (setup.ops + chunks * (3 * values.ops + cost.ops)) + arithmetic(setup)
     seconds += job.batch * (arithmetic(cost) + arithmetic(values))
     weights = sum(node.size for node in program.sources if node.constant)

@@ -140,7 +140,7 @@ class Program:
     def evaluate(self, tensors: Sequence[Tensor], linearize: bool = True) -> tuple[Tensor, States]:
         """The output ``(B, n)``, and the state of each live node's rule."""
         pairs = zip(self.sources, tensors, strict=True)
-        values: dict[Node, Any] = {node: _widen(node.value(given), node) for node, given in pairs}
+        values: dict[Node, Any] = {node: widen(node.value(given), node) for node, given in pairs}
         states = {}
         for node in self.nodes:
             if node not in values:
@@ -151,7 +151,7 @@ class Program:
                     if linearize:
                         states[node] = node.linearize(inputs, values[node])
                 else:
-                    values[node] = _widen(node.value(*inputs), node)
+                    values[node] = widen(node.value(*inputs), node)
                 for source in self._spent[node]:
                     del values[source]
         return values[self.output], states
@@ -162,7 +162,7 @@ class Program:
         return tensor.to(self.dtype)
 
 
-def _widen(value: Any, node: Node) -> Any:
+def widen(value: Any, node: Node) -> Any:
     """A value that is held fixed has the type that the model gave it, but at least float32."""
     if not isinstance(value, Tensor):
         return value

@@ -86,6 +86,19 @@ def test_every_tile_and_team(seed, target, monkeypatch):
         assert_matches(builder, x, want, scale)
 
 
+def test_fixed_rows_have_values_and_no_derivatives(target):
+    builder = Builder(3)
+    gain = builder.emit("fixed", size=5, tensors=(builder.normal(5, 19).T,))
+    extra = builder.emit("fixed", size=20, tensors=(builder.normal(1, 20).expand(19, -1),))
+    hidden = builder.linear(builder.emit("concat", extra, 0, size=23), 5)
+    builder.linear(builder.emit("tanh", builder.emit("mul", gain, hidden)), 2)
+    x, scale = builder.normal(19, 3), builder.normal(3)
+    want = _dense_twin.terms(builder.program(), x, builder.tensors, scale)
+    assert_matches(builder, x, want, scale)
+    with pytest.raises(ValueError, match=r"shape \(18, 5\)"):
+        builder.program().run(x[1:], builder.tensors, "jets", 2)
+
+
 def mlp(m, widths, function, n):
     builder, register = Builder(m), 0
     for width in widths:

@@ -67,6 +67,25 @@ def test_context_is_held_fixed(strategy):
         )
 
 
+@pytest.mark.parametrize("batch", [1, 19])
+def test_context_joins_the_fused_executor(batch):
+    body, film, table, token = mlp(7, 4), mlp(2, 8), nn.Embedding(5, 4).double(), rows(1, 2)
+
+    def model(x, action, label, allowed):
+        gain, shift = film(action).chunk(2, 1)
+        hidden = body(torch.cat((x, action, token.expand(len(x), -1)), 1)) * gain + shift
+        hidden = (hidden - table(label)).tanh() / (2 + action[:, :1].cos())
+        return (hidden + allowed.double().log()).softmax(1) + hidden * allowed
+
+    for _ in range(2):
+        x, allowed = rows(batch, 3), torch.arange(4) != torch.randint(4, (batch, 1))
+        context = rows(2, batch).T, torch.randint(5, (batch,)), allowed
+        want = oracle(model, x, *context)
+        for got in every_plan(model, x, *context):
+            assert_terms(got, want)
+    assert "fused" in sv.explain(model, x, *context).reasons[0]
+
+
 def test_shared_context_that_has_B_rows_by_chance():
     body, x, table = mlp(3, 2), rows(4, 3), rows(4, 3)
 
