@@ -67,8 +67,8 @@ def schedules(
             choices[apart, False] = -(-tiles // apart) * tile + _FORK_CYCLES
         if threads > 1:
             # Rows that pass from core to core slow a matrix product less than the other steps.
-            shared = sum(cost * (1.4 if kind in _PRODUCT else 2.8) for kind, cost in costs)
-            shared = shared / threads + _BARRIER_CYCLES * len(plan.steps)
+            slowed = sum(cost * (1.4 if kind in _PRODUCT else 2.8) for kind, cost in costs)
+            shared = slowed / threads + _BARRIER_CYCLES * len(plan.steps)
             choices[threads, True] = tiles * shared + _FORK_CYCLES
         for team, cycles in choices.items():
             size = measure(1, 0, 0, (address, samples, *team))
