@@ -19,6 +19,8 @@ Form = Literal["fused", "packed", "units"]
 
 # Every lane is pushed once for each other group, so more groups than this are refused.
 MAX_GROUPS = 32
+# Of the memory limit. The allocator's gaps have added a fifth to what the tensors took.
+_FILLED = 0.7
 
 
 class Machine(NamedTuple):
@@ -165,7 +167,7 @@ def _chunked(
         held = cost.held + program.value_width
         if job.graph:
             held = 2 * (held + cost.moved + values.moved)
-        room = options.memory_limit - setup.held * itemsize
+        room = (options.memory_limit - setup.held * itemsize) * _FILLED
         if held * itemsize <= room:
             break
 
