@@ -3,13 +3,14 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from .._gaussian import Gaussian
 from .._layer import SpatialVariance
-from ._heads import make_head
+from ._heads import ShrunkHead, make_head
 from ._networks import MeanNetwork, Units, default_network, working_dtype
 
 Model = Callable[[Tensor], Tensor]
@@ -73,10 +74,11 @@ class Predictor(nn.Module):
         """The distribution on the CPU in float64, with its terms kept apart."""
         seen = self.layer.precompute(self._inputs(x))
         k1, k2, factor = self.layer.head(seen.point)
-        parts = (seen.mean, k1, seen.jacobian_gram, k2, seen.hessian_gram, factor)
-        standard = Gaussian.from_terms(*(p if p is None else p.double().cpu() for p in parts))
+        parts = (k1, seen.jacobian_gram, k2, seen.hessian_gram, factor)
+        terms = (part if part is None else part.double().cpu() for part in parts)
+        standard = Gaussian.from_terms(seen.mean.double().cpu(), *terms)
         return standard.affine(shift=self.units.y_centre.cpu(), scale=self.units.y_scale.cpu())
 
     def _inputs(self, x: Tensor) -> Tensor:
-        like = self.layer.head.anchor
+        like = cast(ShrunkHead, self.layer.head).anchor
         return self.units.inputs(x.to(like.device)).to(like.dtype)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from .._heads import DiagonalHead
 from .._layer import SpatialVariance
 from .._statistics import centre_and_spread, drop_outliers, second_moment
 from ..training import Batches, Learner, Record, train
-from ._heads import ShrunkHead
+from ._heads import Head, ShrunkHead
 from ._networks import MeanNetwork, square_root
 from ._wasserstein import WassersteinHead, pseudo_label_roots
 
@@ -87,17 +88,19 @@ def fit_mean(mean: MeanNetwork, task: Task) -> Record:
     return _run("mean", mean, loss, task)
 
 
-def fit_covariance(layer: SpatialVariance, task: Task, joint: bool) -> Record:
+def fit_covariance(layer: SpatialVariance, task: Task, kind: str, joint: bool) -> Record:
     """Train ``layer.head`` by likelihood, and with ``joint`` the mean too. Then shrink it.
 
     The terms come from a network that no longer changes, so they are computed once.
     """
-    head, x, y = layer.head, task.x, task.y
+    head, x, y = cast(Head, layer.head), task.x, task.y
     if layer.input_variance is not None:
         layer.input_variance.copy_(centre_and_spread(x)[1].square())
-    fixed = _expansions(layer, task)
+    fixed = _expansions(layer, head.order, task)
     sample = task.training[:_START_ROWS]
-    _start(layer, fixed(sample), y[sample])
+    layer.initialize(fixed(sample), y[sample])
+    varies = centre_and_spread(y[sample])[1] > 0
+    head.floor_scale.clamp_(min=(_resolution(y[sample]) * varies).to(head.floor_scale.dtype))
 
     def expand(rows: Tensor) -> Expansion:
         cached = fixed(rows)
@@ -113,10 +116,10 @@ def fit_covariance(layer: SpatialVariance, task: Task, joint: bool) -> Record:
         def loss(rows: Tensor) -> Tensor:
             return head.bound(x[rows], roots[rows])
 
-    trained = nn.ModuleList([head, layer.model] if joint else [head])
-    record = _run("covariance", trained, loss, task)
+    trained = nn.ModuleList([head, cast(nn.Module, layer.model)]) if joint else head
+    record = _run(f"{kind} covariance", trained, loss, task)
     with torch.no_grad():
-        layer.head = _shrink(layer, expand, task)
+        layer.head = _shrink(head, expand, task)
     return record
 
 
@@ -140,18 +143,12 @@ def _squared_distance(x: Tensor, y: Tensor, mean: nn.Module, lower: Tensor) -> R
     return lambda rows: 2 * (peak[rows] - log_prob(y[rows] - mean(x[rows])))
 
 
-def _expansions(layer: SpatialVariance, task: Task) -> Callable[[Tensor], Expansion]:
+def _expansions(layer: SpatialVariance, terms: int, task: Task) -> Callable[[Tensor], Expansion]:
     """The model's outputs and terms at some rows: from a cache, unless that is too large."""
     rows, n = task.y.shape
-    if rows * layer.head.order * n * n * 8 <= task.cache_limit:
+    if rows * terms * n * n * 8 <= task.cache_limit:
         return layer.precompute(task.x).__getitem__
     return lambda index: layer.precompute(task.x[index])
-
-
-def _start(layer: SpatialVariance, expansion: Expansion, y: Tensor) -> None:
-    layer.initialize(expansion, y)
-    floor = layer.head.floor_scale
-    floor.copy_(torch.maximum(floor, _resolution(y) * (centre_and_spread(y)[1] > 0)))
 
 
 def _evaluate(loss: RowLoss, rows: Tensor) -> Tensor:
@@ -190,18 +187,16 @@ def _run(name: str, module: nn.Module, loss: RowLoss, task: Task) -> Record:
     return learner.record
 
 
-def _shrink(
-    layer: SpatialVariance, expand: Callable[[Tensor], Expansion], task: Task
-) -> ShrunkHead:
+def _shrink(head: Head, expand: Callable[[Tensor], Expansion], task: Task) -> ShrunkHead:
     """Choose on the validation rows how much of Σ is the head's, and how much is constant."""
-    shrunk = ShrunkHead(layer.head)
+    shrunk = ShrunkHead(head)
     everything = torch.cat((task.validation, task.training))[:_START_ROWS]
     moment = second_moment((task.y[everything] - expand(everything).mean).double())
-    diagonal = isinstance(layer.head, DiagonalHead)
+    diagonal = isinstance(head, DiagonalHead)
     shrunk.anchor.copy_(moment.diagonal().sqrt().diag() if diagonal else square_root(moment))
     rows = task.validation[:_ROWS_AT_ONCE]
     seen, y = expand(rows), task.y[rows]
-    coefficients = layer.head(seen.point)
+    coefficients = head(seen.point)
 
     def nll(_: Tensor) -> Tensor:
         k1, k2, factor = shrunk.shrink(coefficients)

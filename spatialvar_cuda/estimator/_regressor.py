@@ -207,7 +207,7 @@ class SpatialVarianceRegressor(RegressorMixin, BaseEstimator):
 
     def _fit_mean(self, X: ArrayLike, y: ArrayLike) -> FittedMean:
         self._check_settings()
-        vars(self).pop("predictor_", None)
+        self.__dict__.pop("predictor_", None)
         x, target = (table.to(self.device) for table in self._training_table(X, y))
         m, n = x.shape[1], target.shape[1]
         own = self.model is not None
@@ -245,7 +245,7 @@ class SpatialVarianceRegressor(RegressorMixin, BaseEstimator):
         with _seeded(fitted.task.seed, device):
             mean = fitted.mean if self.frozen else copy.deepcopy(fitted.mean)
             layer = architecture.layer(mean).to(device)
-            record = fit_covariance(layer, fitted.task, architecture.joint)
+            record = fit_covariance(layer, fitted.task, self.covariance, architecture.joint)
         self.history_ = fitted.history | {"covariance": record}
         for stage, record in self.history_.items():
             if record.diverged:

@@ -4,14 +4,14 @@ import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import safetensors.torch
 import torch
 
 from .._files import write_atomically
 from ..calibration import Conformal
-from ._heads import ShrunkHead
+from ._heads import Head, ShrunkHead
 from ._networks import Units
 from ._predictor import Architecture, Model, Predictor
 
@@ -84,5 +84,5 @@ def _empty(architecture: Architecture, model: Model | None) -> Predictor:
     # On the meta device, sizes in the header allocate nothing and draw no random numbers.
     with torch.device("meta"):
         layer = architecture.layer(architecture.mean(model))
-        layer.head = ShrunkHead(layer.head)
+        layer.head = ShrunkHead(cast(Head, layer.head))
         return Predictor(architecture, Units(architecture.m, architecture.n), layer)

@@ -150,7 +150,7 @@ def test_progress_bars_show_on_request(capsys):
     quick(max_epochs=1).fit(X, Y)
     assert capsys.readouterr().err == ""
     quick(max_epochs=1, verbose=True).fit(X, Y)
-    assert "covariance: 100%" in capsys.readouterr().err
+    assert "spatial covariance: 100%" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_progress_bars_show_on_request(capsys):
         ({"model": nn.Linear(2, 4)}, Y, r"shape \(4, 3\), got \(4, 4\)"),
         ({"validation_fraction": 1.0}, Y, "validation_fraction"),
         ({}, Y * [1, np.nan, 1], r"but \[1\] have fewer"),
-        ({}, Y * [1, np.inf, 1], "y contains infinity"),
+        ({}, Y + [0, np.inf, 0], "y contains infinity"),
         ({}, np.zeros((200, 257)), "at most 256 targets"),
         ({}, Y[1:], "inconsistent numbers of samples"),
     ],
