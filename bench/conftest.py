@@ -1,5 +1,6 @@
 """Options, fixtures and the final table of ``pytest bench``. See docs/benchmarks.md."""
 
+import functools
 import json
 import os
 from pathlib import Path
@@ -72,19 +73,35 @@ def race(benchmark, pytestconfig, device, quick):
     return Race(benchmark, pytestconfig.stash[ROWS], device, budget, option.cuda_graphs)
 
 
-def pytest_terminal_summary(terminalreporter, config):
-    if not config.stash[ROWS]:
-        return
+@functools.cache
+def _machine(config):
     processor = config.hook.pytest_benchmark_generate_machine_info(config=config)["cpu"]
+    return measure.describe(torch.device(config.option.device), processor.get("brand_raw"))
+
+
+def _report(config, finished):
+    """The results so far, which also go to the file of ``--report``."""
     report = {
         "format": table.FORMAT,
-        "machine": measure.describe(torch.device(config.option.device), processor.get("brand_raw")),
+        "machine": _machine(config),
         **{name: getattr(config.option, name) for name in ("quick", "seed", "budget", "compile")},
         "cuda_graphs": config.option.cuda_graphs,
+        "finished": finished,
         "rows": config.stash[ROWS],
     }
     if path := config.option.report:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
-    terminalreporter.section("spatialvar beside its peers")
-    terminalreporter.write(table.render(report, aligned=True))
+    return report
+
+
+def pytest_runtest_teardown(item):
+    if item.config.option.report and item.config.stash[ROWS]:
+        _report(item.config, finished=False)  # A run that is killed keeps its results.
+
+
+def pytest_terminal_summary(terminalreporter, exitstatus, config):
+    if config.stash[ROWS]:
+        report = _report(config, finished=exitstatus == pytest.ExitCode.OK)
+        terminalreporter.section("spatialvar beside its peers")
+        terminalreporter.write(table.render(report, aligned=True))

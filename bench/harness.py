@@ -29,7 +29,9 @@ OURS = "spatialvar"
 _TURNS = 3
 _MOST_ROUNDS = 700  # of one turn
 _WARM_UP_SHARE = 0.15
-_SLOW_SECONDS = 2.0  # A slower call is timed once more after the first, not three times.
+_FAR_BEHIND = 3
+_COSTLY_SECONDS = 0.1  # A slower peer that is far behind another takes no turns.
+_SLOW_SECONDS = 2.0  # Nor does any slower call. One that is far behind is not even run again.
 _VERY_SLOW_SECONDS = 10.0  # A slower first call is the measurement, unless it compiles.
 
 
@@ -129,7 +131,7 @@ class Race:
             assert error <= tolerance, f"{group}, {case}: we differ from the reference by {error}"
 
         timers = {name: _Timer(field[name], between, self._device) for name in entries}
-        self._time(group, case, timers, entries)
+        self._time(group, case, timers, entries, {"", *(target.against for target in targets)})
         row = {
             "group": group,
             "case": case,
@@ -156,23 +158,46 @@ class Race:
         return {"first_call": seconds, "peak_bytes": peak.bytes}, _copies(result)
 
     def _time(
-        self, group: str, case: str, timers: Mapping[str, "_Timer"], entries: Mapping[str, dict]
+        self,
+        group: str,
+        case: str,
+        timers: Mapping[str, "_Timer"],
+        entries: Mapping[str, dict],
+        classes: set[str],
     ) -> None:
         """Everyone takes turns, so that a spell of noise on the machine cannot decide a race."""
-        repeated = {}
-        for name, timer in timers.items():
-            entry = entries[name]
-            seconds = entry["first_call"]
-            if seconds <= _VERY_SLOW_SECONDS or timer.contender.compiles:
+        warm: dict[str, float] = {}
+
+        def beaten(name: str, seconds: float) -> bool:
+            """Whether a peer is far behind in each class that a target compares us with."""
+            return name != OURS and all(
+                any(
+                    other != OURS and other.startswith(prefix) and seconds > _FAR_BEHIND * theirs
+                    for other, theirs in warm.items()
+                )
+                for prefix in classes
+                if name.startswith(prefix)
+            )
+
+        def expected(name: str) -> float:
+            return 0.0 if timers[name].contender.compiles else entries[name]["first_call"]
+
+        for name in sorted(timers, key=expected):
+            timer, entry, seconds = timers[name], entries[name], expected(name)
+            if seconds <= (_SLOW_SECONDS if beaten(name, seconds) else _VERY_SLOW_SECONDS):
                 timer.prepare()
                 with measure.peak_memory(self._device) as peak:
                     seconds, _ = measure.seconds_of(timer.contender.run, self._device)
-                entry["peak_bytes"] = peak.bytes
+                entry["peak_bytes"], warm[name] = peak.bytes, seconds
             entry |= {"median": seconds, "iqr": 0.0, "rounds": 1}
-            if self._budget and seconds <= _SLOW_SECONDS:
-                repeated[name] = timer
-                if self._graphs:
-                    timer.capture()
+        repeated = {
+            name: timers[name]
+            for name, seconds in warm.items()
+            if self._budget
+            and seconds <= (_COSTLY_SECONDS if beaten(name, seconds) else _SLOW_SECONDS)
+        }
+        for timer in repeated.values() if self._graphs else ():
+            timer.capture()
         share = self._budget / _TURNS
         for turn in range(_TURNS):
             for name, timer in repeated.items():

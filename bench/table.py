@@ -112,6 +112,8 @@ def render(report: dict, aligned: bool = False) -> str:
     )
     if report["quick"]:
         title += " **A rehearsal: these times mean nothing.**"
+    if not report["finished"]:
+        title += " **The run was cut short, or a test failed.**"
     notes = [
         f"- Left out of {row['group']}, {row['case']}: {name} {reason}."
         for row in report["rows"]
@@ -120,19 +122,35 @@ def render(report: dict, aligned: bool = False) -> str:
     return "\n\n".join(filter(None, [title, "\n".join(lines), "\n".join(notes)])) + "\n"
 
 
+def _setting(report: dict) -> dict:
+    """What the parts of one table must agree on."""
+    return (
+        report["machine"] | {"flops_per_second": None} | {k: report[k] for k in ("seed", "quick")}
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("report", type=Path)
+    parser.add_argument("reports", type=Path, nargs="+", help="one run, or the parts of one")
     parser.add_argument("--into", type=Path, help="replace the table in this Markdown page")
     arguments = parser.parse_args()
-    report = json.loads(arguments.report.read_text(encoding="utf-8"))
-    if report.get("format") != FORMAT:
-        parser.error(f"{arguments.report} is not a report of format {FORMAT}")
+    parts = [json.loads(path.read_text(encoding="utf-8")) for path in arguments.reports]
+    for path, part in zip(arguments.reports, parts, strict=True):
+        if part.get("format") != FORMAT:
+            parser.error(f"{path} is not a report of format {FORMAT}")
+        if _setting(part) != _setting(parts[0]):
+            parser.error(f"{path} has another machine, seed or versions than the first report")
+        if part["quick"] and arguments.into:
+            parser.error(f"{path} is from a rehearsal (--quick), and is not for publishing")
+    # A case that was run again replaces its earlier rows.
+    rows: list[dict] = []
+    for part in parts:
+        again = {(row["group"], row["case"]) for row in part["rows"]}
+        rows = [row for row in rows if (row["group"], row["case"]) not in again] + part["rows"]
+    report = parts[0] | {"rows": rows, "finished": all(part["finished"] for part in parts)}
     if arguments.into is None:
         print(render(report, aligned=True), end="")
         return
-    if report["quick"]:
-        parser.error(f"{arguments.report} is from a rehearsal (--quick), and is not for publishing")
     page, found = _MARKERS.subn(lambda _: render(report), arguments.into.read_text("utf-8"))
     if not found:
         parser.error(f"{arguments.into} lacks the lines <!-- table --> and <!-- end of table -->")

@@ -41,10 +41,12 @@ def test_growth_with_the_batch(key, race, device, quick):
         for batch in batches
     )
     linear = batches[1] / batches[0]
-    race.figure(group, "growth in time", large["median"] / small["median"], "x", linear)
+    race.figure(
+        group, f"{workload.name}, growth in time", large["median"] / small["median"], "x", linear
+    )
     if small["peak_bytes"] is not None:
         growth = large["peak_bytes"] / max(small["peak_bytes"], NOISE_BYTES)
-        race.figure(group, "growth in peak memory", growth, "x", linear)
+        race.figure(group, f"{workload.name}, growth in peak memory", growth, "x", linear)
 
 
 @pytest.mark.parametrize("megabytes", [32, 256])
@@ -60,5 +62,5 @@ def test_memory_limit(key, megabytes, race, device, quick):
     for ours, theirs in zip(got, want, strict=True):
         assert torch.dist(ours, theirs) <= 1e-4 * theirs.norm()
     used = None if peak.bytes is None else peak.bytes / 1e6
-    case = f"{workload.name}, B={batch}"
+    case = f"{workload.name}, B={batch}, {megabytes} MB"
     race.figure("peak memory under memory_limit", case, used, "MB", megabytes)
