@@ -6,14 +6,15 @@ It builds in place and installs nothing. FOLDER gets summary.json (the machine a
 outcome), log.txt (all output) and one JSON report per benchmark step. They are written as the
 steps end, so a run that is cut short keeps what it had. The status is 0 if every step passed.
 
---rehearse runs the same steps with no GPU: CUDA is only compiled, Triton is interpreted, and the
-benchmarks take small cases on the CPU.
+--rehearse runs the same steps with no GPU: CUDA is only compiled, Triton is interpreted, the
+benchmarks take small cases on the CPU, and compute-sanitizer, which needs a GPU, is left out.
 """
 
 import argparse
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -47,6 +48,7 @@ class Step(NamedTuple):
     name: str
     command: Sequence[str]
     variables: Mapping[str, str] = {}
+    proof: str = ""  # a pattern that the output must hold, where a status of 0 proves too little
 
 
 class Stage(NamedTuple):
@@ -64,13 +66,13 @@ def plan(out: Path, arch: str, rehearse: bool) -> Iterator[Stage]:
 
     # The doctor runs every kernel and every tile, so it is also what the sanitizers watch. There
     # is no initcheck: the tests fill fresh buffers with NaN, which finds the same faults.
-    checks = [Step("doctor", DOCTOR)]
-    for tool in ("memcheck", "racecheck", "synccheck"):
+    where = "cpu" if rehearse else r"cuda:0 \([^:\n]*\)"
+    ran = rf"(?s)native kernels on {where}\n.*triton kernels on {where}\n.*checks passed"
+    checks = [Step("doctor", DOCTOR, proof=ran)]
+    for tool in () if rehearse else ("memcheck", "racecheck", "synccheck"):
         options = [f"--tool={tool}", "--error-exitcode=1", f"--kernel-name=regex={KERNELS}"]
-        options += ["--require-cuda-init=no"] * rehearse
-        # With caching, an overrun would stay inside torch's pool of memory and go unseen.
-        exact = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "TRITON_INTERPRET": "0"}
-        checks.append(Step(tool, ["compute-sanitizer", *options, *DOCTOR], exact))
+        exact = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or an overrun stays inside torch's pool
+        checks.append(Step(tool, ["compute-sanitizer", *options, *DOCTOR], exact, ran))
     for name in ("gram_kernel", "contraction_kernel", "jet_kernel", "registered_ops"):
         checks.append(Step(f"test_{name}", [*PYTEST, f"tests/kernels/test_{name}.py"]))
     checks += [Step(f"test_{name}", [*PYTEST, f"tests/{name}"]) for name in ("gaussian", "taylor")]
@@ -78,9 +80,9 @@ def plan(out: Path, arch: str, rehearse: bool) -> Iterator[Stage]:
     yield Stage(0.45, [step._replace(variables={**alone, **step.variables}) for step in checks])
 
     def bench(name: str, *arguments: str) -> list[Step]:
-        where = ["--device=cpu", "--quick"] if rehearse else ["--device=cuda", "--budget=0.1"]
+        mode = ["--device=cpu", "--quick"] if rehearse else ["--device=cuda", "--budget=0.1"]
         wanted = [word for word in arguments if not (rehearse and word == "--cuda-graphs")]
-        return [Step(name, [*PYTEST, *wanted, *where, f"--report={out / name}.json"])]
+        return [Step(name, [*PYTEST, *wanted, *mode, f"--report={out / name}.json"])]
 
     paper = "bench/test_curvature.py::test_paper_network"
     yield Stage(0.62, bench("bench_curvature", paper))
@@ -110,6 +112,8 @@ def run_step(step: Step, deadline: float, variables: Mapping[str, str]) -> tuple
             outcome = _wait(process, deadline)
             log.seek(0)
             output = log.read()
+    if outcome == "passed" and not re.search(step.proof, output):
+        outcome = "failed: not every kernel ran"
     seconds = round(time.monotonic() - start, 1)
     return {"outcome": outcome, "seconds": seconds, "command": list(step.command)}, output
 

@@ -68,3 +68,17 @@ def test_the_sanitizers_watch_every_kernel():
     for source in (ROOT / "csrc").glob("*.cu*"):
         kernels += re.findall(r"(\w+)\(.*\) \{", source.read_text().partition("__global__")[2])[:1]
     assert sorted(kernels) == sorted(gpu_check.KERNELS.split("|"))
+
+
+@pytest.mark.parametrize("native", ["", ": unavailable, because they do not load (old driver)"])
+def test_a_doctor_that_left_out_a_gpu_backend_does_not_pass(native, tmp_path):
+    steps = [step for stage in gpu_check.plan(tmp_path, "90", False) for step in stage.steps]
+    report = (
+        f"native kernels on cpu\nnative kernels on cuda:0 (NVIDIA H100){native}\n"
+        "triton kernels on cuda:0 (NVIDIA H100)\nAll 9 checks passed."
+    )
+    command = python("", f"print({report!r})").command
+    doctors = [step._replace(command=command) for step in steps if "doctor" in step.command]
+    _, found = outcomes(tmp_path, Stage(1, doctors))
+    want = "failed: not every kernel ran" if native else "passed"
+    assert found == dict.fromkeys(["doctor", "memcheck", "racecheck", "synccheck"], want)
