@@ -21,7 +21,7 @@ def pytest_addoption(parser):
     add = parser.getgroup("spatialvar benchmarks").addoption
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--quick", action="store_true", help="rehearse: few and small cases, one round each")
-    add("--budget", type=float, default=0.5, help="seconds of timing per contender and case")
+    add("--budget", type=float, default=0.3, help="seconds of timing per contender and case")
     add("--seed", type=int, default=0, help="draws the random networks")
     add("--compile", action="store_true", help="add the peers that use torch.compile")
     add("--cuda-graphs", action="store_true", help="time every torch contender as a CUDA graph")

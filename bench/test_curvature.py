@@ -44,7 +44,8 @@ def case(request, device, quick):
 def compiled(case, request, with_compile, quick):
     """The peer that uses ``torch.compile``, in the nesting that has fewer lanes, if it is right."""
     _, model, x = case
-    if not (with_compile or (request.node.callspec.params["case"] in COMPILED and not quick)):
+    by_default = request.node.callspec.params["case"] in COMPILED and x.is_cpu and not quick
+    if not (with_compile or by_default):
         return {}
     normed = any(isinstance(module, torch.nn.LayerNorm) for module in model.modules())
     m, n = x[0].numel(), workloads.linear_layers(model)[-1].out_features
