@@ -62,7 +62,7 @@ def schedules(
         costs = [(kind, spill * _CYCLES[kind] * k) for kind, k in _work(plan, samples, width)]
         tile = sum(cost for _, cost in costs)
         apart = min(threads, tiles)
-        choices = {(1, False): tiles * tile}
+        choices: dict[tuple[int, bool], float] = {(1, False): tiles * tile}
         if apart > 1:
             choices[apart, False] = -(-tiles // apart) * tile + _FORK_CYCLES
         if threads > 1:
