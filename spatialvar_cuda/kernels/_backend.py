@@ -73,7 +73,7 @@ def _choose(
     order: list[Backend] = ["native"]
     if device.type == "cuda" and op in TRITON_OPS:
         order.insert(0 if large or op == "contraction" else 1, "triton")
-    passed_over = []
+    passed_over: list[str] = []
     for name in order:
         if (reason := obstacle(name)) is None:
             return Choice(name, "; ".join(passed_over) or f"first choice on {device.type}")

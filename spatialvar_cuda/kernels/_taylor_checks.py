@@ -27,15 +27,15 @@ def checks(device: torch.device, dtype: torch.dtype) -> Iterator[Check]:
         backends = _BOTH if device.type == "cpu" or n <= _gram_ops.CUDA_ROWS else _BOTH[1:]
         for batch, m in ((5, 3), (1, 16)):
             tensors = draw((batch, n, m), (batch, n, m, m), (batch,), (batch,), (batch, n, n))
-            run = partial(_assembly, tensors, *draw((batch, n, n)))
+            run = partial(_assembly, tensors, draw((batch, n, n))[0])
             yield Check(f"assembly and its gradients, n={n}, m={m}", run, backends)
-    yield Check("gram, in slices", partial(_gram, *draw((2, 9, 2100))), _BOTH)
+    yield Check("gram, in slices", partial(_gram, draw((2, 9, 2100))[0]), _BOTH)
 
     for n in (tile.rows - 3 for tile in _tiles.CONTRACTION):
         for m, batch, units in ((9, 2, 45), (3, 1, 1040)):
             lanes = (m, batch, units)
             tensors = draw((n, batch, units), (batch, units), lanes, lanes)
-            yield Check(f"contraction, n={n}, N={units}", partial(_contraction, *tensors), _BOTH)
+            yield Check(f"contraction, n={n}, N={units}", partial(_contraction, tensors), _BOTH)
 
     pairs = torch.triu_indices(5, 5, device=device)
     for size in (83, 1040):
@@ -55,9 +55,8 @@ def _gram(rows: Tensor, backend: Backend) -> Sequence[Tensor]:
     return [gram(rows, backend=backend)]
 
 
-def _contraction(
-    cotangents: Tensor, weight: Tensor, left: Tensor, right: Tensor, backend: Backend
-) -> Sequence[Tensor]:
+def _contraction(tensors: list[Tensor], backend: Backend) -> Sequence[Tensor]:
+    cotangents, weight, left, right = tensors
     weight = weight.clamp(max=0)
     return [contraction(cotangents, weight, left, side, backend=backend) for side in (None, right)]
 
