@@ -7,6 +7,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from ._errors import Unsupported
+from ._watch import storage_of
 from .rules._node import Node, Source
 from .rules._shapes import Concatenate, Gather, reshape
 
@@ -15,12 +16,17 @@ Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 
 @dataclass
 class _Storage:
-    """``content`` lies in the storage as ``geometry`` says. ``version`` counts writes."""
+    """``parts[0]`` lies in the storage as ``geometry`` says. ``version`` counts writes.
 
-    content: Node
+    Later parts have overwritten some of it. ``slots`` then holds, for each element of the storage,
+    its part and its position in that part.
+    """
+
+    parts: list[Node]
     geometry: Geometry
     owned: bool  # the model made it during this call
     version: int = 0
+    slots: tuple[Tensor, Tensor] | None = None
 
 
 class Aliases:
@@ -33,13 +39,13 @@ class Aliases:
 
     def bind(self, tensor: Tensor, node: Node, owned: bool = True) -> None:
         """``tensor`` is new: a view, or the first tensor of its storage."""
-        fresh = _Storage(node, _geometry(tensor), owned)
-        storage = self._storages.setdefault(_address(tensor), fresh)
+        fresh = _Storage([node], _geometry(tensor), owned)
+        storage = self._storages.setdefault(storage_of(tensor), fresh)
         self._bound[id(tensor)] = tensor, node, storage.version
 
     def read(self, tensor: Tensor) -> Node | None:
         """The node for what ``tensor`` holds now, or None if it comes from outside the model."""
-        storage = self._storages.get(_address(tensor))
+        storage = self._storages.get(storage_of(tensor))
         if storage is None:
             return None
         _, node, version = self._bound.get(id(tensor), (None, None, -1))
@@ -52,55 +58,58 @@ class Aliases:
 
     def view(self, tensor: Tensor) -> Node:
         """A node that picks ``tensor`` out of its storage's content."""
-        storage = self._storages[_address(tensor)]
-        if storage.geometry == _geometry(tensor):
-            return storage.content
+        storage = self._storages[storage_of(tensor)]
+        if storage.geometry == _geometry(tensor) and len(storage.parts) == 1:
+            return storage.parts[0]
         with unset_fake_temporarily():
-            index = _slots(storage, tensor).as_strided(*_geometry(tensor))
-            if not storage.owned or (index < 0).any():
+            part, place = (s.as_strided(*_geometry(tensor)) for s in _slots(storage, tensor))
+            if not storage.owned or (place < 0).any():
                 raise Unsupported("it reads a tensor's memory past that tensor's own elements")
-            return _take(storage.content, index, tensor.device)
+            used, which = part.unique(return_inverse=True)
+            parts = [storage.parts[number] for number in used.tolist()] or storage.parts[:1]
+            sizes = torch.tensor([node.size for node in parts], device="cpu")
+            index = (place + (sizes.cumsum(0) - sizes)[which]).flatten()
+            flat = [reshape(node, (node.size,)) for node in parts]
+            joined = flat[0] if len(flat) == 1 else Concatenate(flat, 0, tensor.dtype)
+            if not index.equal(torch.arange(joined.size, device="cpu")):
+                joined = Gather(joined, 0, Source(index.to(tensor.device), literal=True))
+            return reshape(joined, tensor.shape)
 
     def write(self, tensor: Tensor, node: Node) -> None:
         """``tensor`` has been overwritten with ``node``."""
-        storage = self._storages[_address(tensor)]
+        storage = self._storages[storage_of(tensor)]
         if not storage.owned:
             raise Unsupported("it changes one of its own tensors in place, in eval mode")
         if storage.geometry == _geometry(tensor):
-            storage.content = node
+            storage.parts, storage.slots = [node], None
         else:
-            old = storage.content
             with unset_fake_temporarily():
-                slots = _slots(storage, tensor)
-                written = torch.arange(old.size, old.size + node.size, device="cpu")
-                slots.as_strided(*_geometry(tensor)).copy_(written.view(tensor.shape))
-                both = [reshape(part, (part.size,)) for part in (old, node)]
-                index = slots.as_strided(*storage.geometry)
-                storage.content = _take(Concatenate(both, 0, old.dtype), index, tensor.device)
+                part, place = (s.as_strided(*_geometry(tensor)) for s in _slots(storage, tensor))
+                part.fill_(len(storage.parts))
+                place.copy_(torch.arange(node.size, device="cpu").view(tensor.shape))
+            storage.parts.append(node)
         storage.version += 1
         self.bind(tensor, node)
 
     def holds_live(self, tensor: Tensor) -> bool:
-        return self._storages[_address(tensor)].content.live
+        return any(part.live for part in self._storages[storage_of(tensor)].parts)
 
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    def is_patched(self, tensor: Tensor) -> bool:
+        """Whether some of its storage, but not all, has been overwritten."""
+        storage = self._storages.get(storage_of(tensor))
+        return storage is not None and len(storage.parts) > 1
 
 
 def _geometry(tensor: Tensor) -> Geometry:
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 
-def _slots(storage: _Storage, tensor: Tensor) -> Tensor:
-    """For each element of the storage, its position in the flattened content, or -1."""
-    size = tensor.untyped_storage().nbytes() // tensor.element_size()
-    slots = torch.full((size,), -1, device="cpu")
-    positions = torch.arange(storage.content.size, device="cpu")
-    slots.as_strided(*storage.geometry).copy_(positions.view(storage.geometry[0]))
-    return slots
-
-
-def _take(source: Node, index: Tensor, device: torch.device) -> Node:
-    places = Source(index.flatten().to(device), literal=True)
-    return reshape(Gather(reshape(source, (source.size,)), 0, places), index.shape)
+def _slots(storage: _Storage, tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """``storage.slots``. An element that belongs to no part has position -1."""
+    if storage.slots is None:
+        size = tensor.untyped_storage().nbytes() // tensor.element_size()
+        place = torch.full((size,), -1, device="cpu")
+        positions = torch.arange(storage.parts[0].size, device="cpu")
+        place.as_strided(*storage.geometry).copy_(positions.view(storage.geometry[0]))
+        storage.slots = torch.zeros_like(place), place
+    return storage.slots

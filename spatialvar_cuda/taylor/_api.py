@@ -11,7 +11,7 @@ from torch import Tensor
 from ..kernels._backend import Backend
 from ..kernels._ops import tracing
 from ._autodiff import autodiff, survey
-from ._cache import memory_of
+from ._cache import canonical, memory_of
 from ._errors import ModelError, Unsupported
 from ._execute import execute
 from ._explain import Explanation, explain_autodiff, explain_plan
@@ -23,6 +23,16 @@ from ._program import Program
 from ._sandbox import Model
 from ._seed import Seed
 from ._terms import Terms
+
+_SLOW = (
+    "spatialvar_cuda is using its exact but slow path because {}. register_rule can add a rule, "
+    'and strategy="autodiff" accepts the slow path silently.'
+)
+_CUT = (
+    "Part of the model runs under no_grad. As in autograd, its output is held fixed and adds "
+    "nothing to the terms. To include it, freeze its weights with requires_grad_(False) instead. "
+    "If that is what you want, call detach() on its input."
+)
 
 
 class Curvature(NamedTuple):
@@ -84,7 +94,7 @@ def explain(
     problem = Problem.of(model, x, context, settings.at)
     graph = settings.differentiable and torch.is_grad_enabled()
     with _plain_modes(x, graph):
-        program, obstacle = _program(problem, settings)
+        program, problem, obstacle = _program(problem, settings)
         if program is None:
             return explain_autodiff(survey(problem, settings, graph), obstacle)
         seed = Seed.of(input_covariance, program.point.size, x, program.dtype)
@@ -122,17 +132,20 @@ def _terms(
     trace: bool,
     validate: bool,
 ) -> Terms:
-    problem = Problem.of(model, x, context, options.at)
+    problem = Problem.of(canonical(model), x, context, options.at)
     graph = options.differentiable and torch.is_grad_enabled()
     with _plain_modes(x, graph):
         if validate and x.is_cpu and not (math.isfinite(x.sum().item()) or x.isfinite().all()):
             row = int((~x.isfinite()).nonzero()[0, 0])
             raise ValueError(f"x must be finite, but row {row} holds NaN or infinity.")
-        program, obstacle = _program(problem, options)
+        program, problem, obstacle = _program(problem, options)
         if program is None:
             terms = autodiff(problem, options, covariance, trace, graph)
-            _warn_once(problem.model, obstacle)
+            if obstacle is not None:
+                _warn_once(problem.model, _SLOW.format(obstacle))
             return terms
+        if program.cut_by_mode:
+            _warn_once(problem.model, _CUT)
         seed = Seed.of(covariance, program.point.size, x, program.dtype, validate)
         if not x.shape[0]:
             return Terms.empty(program.output.size, x, trace)
@@ -164,15 +177,24 @@ def _plain_modes(x: Tensor, graph: bool) -> AbstractContextManager[Any]:
         return stack.pop_all()
 
 
-def _program(problem: Problem, options: Options) -> tuple[Program | None, str | None]:
-    """The model's recording, or else why there is none."""
+def _program(problem: Problem, options: Options) -> tuple[Program | None, Problem, str | None]:
+    """The model's recording and the arguments that it reads, or else why there is none."""
     if options.strategy == "autodiff":
-        return None, None
+        return None, problem, None
+    memory, at = memory_of(problem.model), problem.at
     try:
-        return memory_of(problem.model).program(problem, options.memory_limit), None
+        if at not in memory.frontiers or not len(problem.x):
+            try:
+                return memory.program(problem, options.memory_limit), problem, None
+            except Unsupported:
+                if at is None or not len(problem.x):
+                    raise
+        program, problem = memory.past_frontier(problem, options.memory_limit)
+        memory.frontiers.add(at)
+        return program, problem, None
     except Unsupported as obstacle:
         if options.strategy == "auto":
-            return None, str(obstacle)
+            return None, problem, str(obstacle)
         raise ModelError(
             f'strategy="{options.strategy}" cannot serve this model because {obstacle}. '
             'Use "auto", which falls back to autograd.'
@@ -185,13 +207,8 @@ def _job(problem: Problem, seed: Seed, graph: bool) -> Job:
     return Job(max(x.shape[0], 1), x.device, torch.get_num_threads(), diagonal, graph, tracing(x))
 
 
-def _warn_once(model: Model, obstacle: str | None) -> None:
+def _warn_once(model: Model, message: str) -> None:
     warned = memory_of(model).warned
-    if obstacle is not None and obstacle not in warned:
-        warned.add(obstacle)
-        warnings.warn(
-            f"spatialvar_cuda is using its exact but slow path because {obstacle}. register_rule "
-            'can add a rule, and strategy="autodiff" accepts the slow path silently.',
-            RuntimeWarning,
-            stacklevel=5,
-        )
+    if message not in warned:
+        warned.add(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=5)

@@ -1,6 +1,7 @@
 """The exact slow path: plain autograd on the model itself, a few rows of each Hessian at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,16 +38,23 @@ def survey(problem: Problem, options: Options, graph: bool) -> Survey:
     batch = len(problem.x)
     if not batch:
         problem = problem.first_sample()
+    count, watch = len(problem.x), Watch()
+    before: list[Any] = []
+
+    def begin(point: Tensor) -> Tensor:
+        before[:] = point, watch.bytes
+        watch.bytes = watch.work = 0
+        return point
+
     with sandbox(problem.model), torch.no_grad():
-        with Watch() as watch:
-            point, mean = problem.run(lambda point: point)
-        count = len(problem.x)
-        mean = mean.reshape(count, -1)
+        with watch:
+            mean = problem.mean(begin)
         divisible = count < 2 or _is_divisible(problem, mean)
+    point, earlier = before
     m, n = point.numel() // count, mean.shape[1]
     activations = watch.bytes / count
     lane = 4 * activations + 4 * n * m * point.element_size()
-    fixed = 4 * activations + 2 * n * m * point.element_size()
+    fixed = earlier / count + 4 * activations + 2 * n * m * point.element_size()
     second = options.order == 2
     if graph:  # autograd keeps every lane of every sample
         rows, lanes, size = batch, m, batch * (fixed + n * lane * (m if second else 1))
@@ -60,7 +68,7 @@ def survey(problem: Problem, options: Options, graph: bool) -> Survey:
         size = rows * sample
     work = watch.work / count * n * (3 * m if second else 1)
     if size > options.memory_limit:
-        raise too_large(m, n, size, work, options)
+        raise too_large(m, n, size, work, replace(options, strategy="autodiff"))
     return Survey(mean[:batch], m, rows, lanes, size, work)
 
 
@@ -73,6 +81,11 @@ def _is_divisible(problem: Problem, mean: Tensor) -> bool:
             return True
     except Exception:  # it needs this batch size; the gradients will show if it mixes samples
         return False
+    if not agree(problem.mean(), mean, mean.dtype):
+        raise ModelError(
+            "The model does not give the same output twice for the same input in eval mode, so it "
+            "has no one derivative."
+        )
     if shared_context:
         return False
     raise mixes_samples()

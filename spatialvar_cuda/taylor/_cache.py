@@ -4,12 +4,14 @@ import collections
 import types
 import weakref
 from dataclasses import dataclass, field
+from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.modules import module as hooks
 
+from ._frontier import Frontier
 from ._guards import ATOMS, Guard, Opaque, traced
 from ._problem import Problem
 from ._program import Program
@@ -29,6 +31,7 @@ class Memory:
     recordings: list[tuple[Any, Guard, Program]] = field(default_factory=list)
     checked: set[Any] = field(default_factory=set)
     warned: set[str] = field(default_factory=set)
+    frontiers: set[str] = field(default_factory=set)  # each ``at`` that has needed one
     misses: int = 0
 
     def program(self, problem: Problem, memory_limit: float) -> Program:
@@ -47,13 +50,24 @@ class Memory:
             self.checked.add(check)
         return program
 
-    def _check(self, problem: Problem, program: Program, memory_limit: float) -> bool:
-        if len(self.checked) > _CHECKS:
-            self.checked.clear()
+    def past_frontier(self, problem: Problem, memory_limit: float) -> tuple[Program, Problem]:
+        """A recording of what follows ``at`` for this call alone, and its arguments."""
+        frontier = Frontier(problem)
+        program = record(problem, frontier)
+        self._check_independence(problem, program)
+        check_values(frontier.problem, program, memory_limit, frontier.mean)
+        return program, frontier.problem
+
+    def _check_independence(self, problem: Problem, program: Program) -> None:
         independent = program.signature, min(len(problem.x), 4), "independent"
         if len(problem.x) > 1 and independent not in self.checked:
             check_independence(problem, program)
             self.checked.add(independent)
+
+    def _check(self, problem: Problem, program: Program, memory_limit: float) -> bool:
+        if len(self.checked) > _CHECKS:
+            self.checked.clear()
+        self._check_independence(problem, program)
         return check_values(problem, program, memory_limit)
 
     def _guarded(self, problem: Problem, key: Any) -> Program:
@@ -95,6 +109,36 @@ def memory_of(model: Any) -> Memory:
             return memory
         _MEMORIES[id(owner)] = memory
     return memory
+
+
+_LAMBDAS: dict[types.CodeType, Any] = {}
+
+
+def canonical(model: Any) -> Any:
+    """For a function that is made anew for each call, an earlier one that is just the same."""
+    if not isinstance(model, types.FunctionType) or id(model) in _MEMORIES:
+        return model
+    code = model.__code__
+    earlier = _LAMBDAS.pop(code, None)
+    if isinstance(earlier, types.FunctionType) and _same_function(earlier, model):
+        model = earlier
+    # Holding a function keeps its model alive, so that waits until its code has come twice.
+    _LAMBDAS[code] = model if earlier is not None else True
+    if len(_LAMBDAS) > _RECORDINGS:
+        del _LAMBDAS[next(iter(_LAMBDAS))]
+    return model
+
+
+def _same_function(a: types.FunctionType, b: types.FunctionType) -> bool:
+    def parts(function: types.FunctionType) -> list[Any]:
+        cells = (cell.cell_contents for cell in function.__closure__ or ())
+        defaults = *(function.__defaults__ or ()), function.__kwdefaults__
+        return [function.__code__, function.__globals__, *cells, *defaults]
+
+    try:
+        return not (vars(a) or vars(b)) and all(map(is_, parts(a), parts(b)))
+    except ValueError:  # an empty closure cell
+        return False
 
 
 def _owner(model: Any) -> Any:

@@ -67,7 +67,9 @@ def explain_plan(
     if plan.groups > 1:
         reasons.append(f"The lanes are cut into {plan.groups} groups to fit memory_limit.")
     if not cached:
-        reasons.append("The model's state cannot be guarded, so each call records it anew.")
+        reasons.append(
+            "The model reads state or values that cannot be watched, so each call records it anew."
+        )
     op = "jet_activation" if plan.strategy in ("jets", "sketch") else "contraction"
     backend, why = choose_backend(op, options.backend, job.device, program.dtype)
     if job.graph:

@@ -54,7 +54,7 @@ _PARTS = {
     classmethod: ("__func__",),
 }
 _MAX_PINS = 200_000
-_layout = attrgetter("shape", "dtype", "is_cpu", "is_meta")
+_layout = attrgetter("shape", "dtype", "is_cpu", "is_meta", "requires_grad")
 
 
 class Opaque(Exception):

@@ -101,7 +101,8 @@ def candidates(program: Program, options: Options, job: Job) -> Iterator[Plan]:
     if options.strategy == "auto" or (options.strategy == "sketch" and not curved):
         strategies = ("jets", "sweep")
     sections = [program.section]
-    if curved and program.neck is not None and not job.tracing:
+    # The factor at the neck has no gradient where it is singular.
+    if curved and program.neck is not None and not (job.tracing or job.graph):
         sections.append(Section(program.neck, program.output))
     fused = _fused(program, options, job)
     for strategy in strategies:
@@ -131,6 +132,8 @@ def _fused_plan(
 
 def _fused(program: Program, options: Options, job: Job) -> Fused | None:
     if job.device.type != "cpu" or options.backend not in ("auto", "native"):
+        return None
+    if program.kinked:
         return None
     if job.graph or job.tracing or not job.diagonal_seed or _native.why_unavailable("cpu"):
         return None
@@ -162,6 +165,7 @@ def _chunked(
     setup = _Cost(0, 0, 0, 0)
     if section is not program.section:
         setup = _neck_cost(program, section.start, itemsize)
+    setup = setup._replace(held=setup.held + program.constant_width)
     for groups in counts:
         cost = _cost(section, strategy, form, curved, groups, probes, itemsize)
         held = cost.held + program.value_width

@@ -16,7 +16,8 @@ from ._sandbox import Model, capture_point, submodules, unwrap
 class Problem:
     """``arguments`` holds ``x`` and then the leaves of the context, which ``structure`` nests.
 
-    ``per_sample`` marks the tensors among them that have one row per sample.
+    ``per_sample`` marks the tensors among them that have one row per sample. Any arguments after
+    those are for a recording alone: see ``Frontier``.
     """
 
     model: Model
@@ -52,7 +53,10 @@ class Problem:
         if not context:
             return cls(model, at, [x], (True,), None)
         leaves, structure = tree_flatten(context)
-        per_sample = [isinstance(v, Tensor) and v.shape[:1] == x.shape[:1] for v in leaves]
+        per_sample = [
+            isinstance(v, Tensor) and v.layout is torch.strided and v.shape[:1] == x.shape[:1]
+            for v in leaves
+        ]
         return cls(model, at, [x, *leaves], (True, *per_sample), structure)
 
     @property
@@ -72,7 +76,7 @@ class Problem:
         """Copies of the first row, or zeros if there is none, that autograd follows."""
 
         def copy(value: Any, per_sample: bool) -> Any:
-            if not isinstance(value, Tensor):
+            if not isinstance(value, Tensor) or value.layout is not torch.strided:
                 return value
             if per_sample:
                 empty = is_fake(value) or not value.shape[0]
@@ -85,7 +89,10 @@ class Problem:
     def run(self, swap: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         """Call the model with ``swap(point)`` for the point. Returns that, and the mean."""
         # The model gets copies, since it may work in place.
-        x, *leaves = (v.clone() if isinstance(v, Tensor) else v for v in self.arguments)
+        given = self.arguments[
+            : 1 + (self.structure.num_leaves if self.structure is not None else 0)
+        ]
+        x, *leaves = (v.clone() if isinstance(v, Tensor) else v for v in given)
         context = tree_unflatten(leaves, self.structure) if self.structure is not None else ()
         if self.at is None:
             point = swap(x)
@@ -111,5 +118,10 @@ class Problem:
 
     def mean(self, swap: Callable[[Tensor], Tensor] = lambda point: point) -> Tensor:
         """The model's output, ``(B, n)``, for ``B`` of at least 1."""
-        with torch.no_grad():
-            return self.run(swap)[1].reshape(len(self.x), -1)
+        try:
+            with torch.no_grad():
+                mean = self.run(swap)[1]
+        except RuntimeError:  # the model may use autograd itself
+            with torch.enable_grad():
+                mean = self.run(lambda point: swap(point).detach().requires_grad_())[1]
+        return mean.detach().reshape(len(self.x), -1)

@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .rules._node import Curved, Node, Point, Source
+from ._kinks import kinked, silence
+from .rules._node import Curved, Detach, Node, Point, Source
+from .rules._shapes import Rearrange
 
 States = dict[Node, Any]
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 def ancestors(*outputs: Node, live: bool = False, stop: Node | None = None) -> list[Node]:
@@ -45,7 +48,7 @@ def peak_width(nodes: Sequence[Node]) -> int:
     for node in nodes:
         held += node.size
         operands = sum(source.size for source in node.inputs if source in spent)
-        peak = max(peak, held + node.size + operands)
+        peak = max(peak, held + node.size + operands + node.scratch)
         held -= sum(source.size for source in spent[node])
     return peak
 
@@ -95,6 +98,7 @@ class Program:
         self.dtype = torch.float64 if torch.float64 in dtypes else torch.float32
         self.precision = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
         self.repeatable = repeatable
+        self.kinked = kinked(self.section.nodes)
         self.plans: dict[Any, Any] = {}
         self._spent = last_uses(self.nodes)
 
@@ -108,6 +112,34 @@ class Program:
             call = template and (template.op, repr(template.named))
             steps.append((type(node), call, node.shape, *map(place.get, node.inputs)))
         return hash((self.dtype, *steps))
+
+    @cached_property
+    def cut_by_mode(self) -> bool:
+        """Whether the output depends smoothly on something that ``no_grad`` cut off."""
+        smooth = {self.output}
+        for node in reversed(self.nodes):
+            if node in smooth:
+                smooth.update(n for n in node.inputs if n.dtype.is_floating_point)
+        return any(isinstance(node, Detach) and node.by_mode for node in smooth)
+
+    @cached_property
+    def constant_width(self) -> int:
+        """The numbers that ``evaluate`` holds for weights that it computes or widens."""
+        made = [
+            node
+            for node in self.nodes
+            if node.constant and not isinstance(node, Source | Rearrange | Detach)
+        ]
+        used = {n for node in self.section.nodes for n in node.inputs if n.constant}
+        kept = sum(n.size for n in used if n.dtype is not self.dtype or n in made)
+        passing = [n.size for n in made] + [
+            source.size
+            for node in self.nodes
+            if not (node.live or _looks_up(node))
+            for source in node.inputs
+            if source.constant and source.dtype in _HALVES
+        ]
+        return kept + 2 * max(passing, default=0)
 
     @cached_property
     def value_width(self) -> int:
@@ -140,7 +172,7 @@ class Program:
     def evaluate(self, tensors: Sequence[Tensor], linearize: bool = True) -> tuple[Tensor, States]:
         """The output ``(B, n)``, and the state of each live node's rule."""
         pairs = zip(self.sources, tensors, strict=True)
-        values: dict[Node, Any] = {node: widen(node.value(given), node) for node, given in pairs}
+        values: dict[Node, Any] = {node: node.value(given) for node, given in pairs}
         states = {}
         for node in self.nodes:
             if node not in values:
@@ -151,9 +183,13 @@ class Program:
                     if linearize:
                         states[node] = node.linearize(inputs, values[node])
                 else:
+                    if not _looks_up(node):
+                        inputs = list(map(widen, inputs, node.inputs))
                     values[node] = widen(node.value(*inputs), node)
                 for source in self._spent[node]:
                     del values[source]
+        if linearize and self.kinked:
+            silence(self.kinked, states, values[self.output])
         return values[self.output], states
 
     def _cast(self, tensor: Tensor) -> Tensor:
@@ -162,10 +198,15 @@ class Program:
         return tensor.to(self.dtype)
 
 
+def _looks_up(node: Node) -> bool:
+    """Whether it picks rows of a table, which may be far larger than they are."""
+    op = getattr(getattr(node, "template", None), "op", None)
+    return op in (torch.ops.aten.embedding.default, torch.ops.aten.index_select.default)
+
+
 def widen(value: Any, node: Node) -> Any:
     """A value that is held fixed has the type that the model gave it, but at least float32."""
     if not isinstance(value, Tensor):
         return value
-    half = node.dtype in (torch.float16, torch.bfloat16)
-    dtype = torch.float32 if half else node.dtype
+    dtype = torch.float32 if node.dtype in _HALVES else node.dtype
     return value if value.dtype is dtype else value.to(dtype)

@@ -4,7 +4,9 @@ Recording happens below autograd, where modules, methods and operators have beco
 ATen ops. With one sample no rule needs to know where the batch axis went.
 """
 
+import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from ._aliases import Aliases
 from ._errors import ModelError, Unsupported, disconnected
+from ._frontier import Frontier, Outsiders
 from ._problem import Problem
 from ._program import Program, ancestors
 from ._sandbox import sandbox
@@ -34,15 +37,37 @@ _FILLS: dict[str, Any] = {
     **dict.fromkeys(("full_like", "new_full"), "fill_value"),
     "fill": "value",
 }
+_HIDDEN = "part of it runs outside PyTorch's dispatcher"
 _SILENT = ("_assert", "_linalg_check_errors", "sym_", "is_same_size")  # these reveal no value
-_ESCAPES = frozenset({"tolist", "numpy", "__array__", "__dlpack__", "data_ptr"})
+_ESCAPES = frozenset(
+    {
+        "tolist",
+        "numpy",
+        "__array__",
+        "__dlpack__",
+        "data_ptr",
+        "__float__",
+        "__int__",
+        "__index__",
+        "__complex__",
+    }
+)
+# These read the tensors inside a list, with no op.
+_CONSTRUCTORS = frozenset(
+    {"tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__", "__setitem__"}
+)
 
 
-def record(problem: Problem) -> Program:
-    """Record the model on its first sample. Raises ``Unsupported`` if that cannot be done."""
+def record(problem: Problem, frontier: Frontier | None = None) -> Program:
+    """Record the model on its first sample. Raises ``Unsupported`` if that cannot be done.
+
+    With a ``frontier``, recording starts at the point.
+    """
     one = problem.first_sample()
-    recorder = _Recorder(one.x.device)
-    for position, value in enumerate(one.arguments):
+    recorder = _Recorder(one.x.device, frontier)
+    for position, value in enumerate(one.arguments if frontier is None else ()):
+        if isinstance(value, Tensor) and value.layout is not torch.strided:
+            raise Unsupported("there are no rules for sparse tensors")
         if isinstance(value, Tensor):
             source = Source(value, position, one.per_sample[position])
             recorder.aliases.bind(value, source, owned=False)
@@ -72,7 +97,7 @@ def record(problem: Problem) -> Program:
         if isinstance(node, Missing):
             raise Unsupported(f"there is no rule for {node.op} as it is used here")
         if isinstance(node, Source) and node.tensor is not None and recorder.follows(node.tensor):
-            raise Unsupported("part of it runs outside PyTorch's dispatcher")
+            raise Unsupported(_HIDDEN)
     if not output.live:
         raise disconnected(problem.at)
     return Program(reshape(output, (output.size,)), recorder.dtypes, recorder.repeatable)
@@ -81,8 +106,10 @@ def record(problem: Problem) -> Program:
 class _Recorder(Watch):
     """An obstacle is noted, not raised, so that the model cannot catch it."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, frontier: Frontier | None) -> None:
         super().__init__()
+        self.frontier, self.outsiders = frontier, Outsiders()
+        self.waiting = frontier is not None  # for the point
         self.aliases = Aliases()
         self.device = device
         self.dtypes: set[torch.dtype] = set()  # of live tensors
@@ -90,25 +117,40 @@ class _Recorder(Watch):
         self.repeatable = True  # False once Python has seen the value of a weight
         self._decomposing = False
         self._task = torch._C._current_graph_task_id()  # the caller may be in a backward pass
-        self._point: Tensor | None = None
+        self.point: Tensor | None = None
 
     def decline(self, reason: str) -> None:
         self.obstacle = self.obstacle or reason
 
     def begin(self, tensor: Tensor) -> Tensor:
         """Make ``tensor`` the point of expansion."""
-        self._point = tensor.detach().clone().requires_grad_()
+        if self.waiting:
+            self.waiting = False
+            self.outsiders.made(tensor)
+            self._adopt(tensor)
+        self.point = tensor.detach().clone().requires_grad_()
         if not self.obstacle:
-            self.aliases.write(self._point, Point(self.read(tensor)))
+            self.aliases.write(self.point, Point(self.read(tensor)))
             self.dtypes.add(tensor.dtype)
-        return self._point.clone()
+        return self.point.clone()
+
+    def _adopt(self, tensor: Tensor) -> None:
+        """``tensor`` was made before the point, and is read for the first time."""
+        assert self.frontier is not None
+        if self.follows(tensor):
+            self.decline(_HIDDEN)
+        try:
+            if (argument := self.frontier.match(tensor)) is not None:
+                self.aliases.bind(tensor, Source(tensor, *argument), owned=False)
+        except Unsupported as reason:
+            self.decline(str(reason))
 
     def follows(self, tensor: Tensor) -> bool:
         """Whether autograd knows ``tensor`` to depend on the point."""
         seen, stack = set(), [tensor.grad_fn]
         while stack:
             if (step := stack.pop()) is not None and step not in seen:
-                if getattr(step, "variable", None) is self._point:
+                if self.point is not None and getattr(step, "variable", None) is self.point:
                     return True
                 seen.add(step)
                 stack.extend(child for child, _ in step.next_functions)
@@ -122,13 +164,14 @@ class _Recorder(Watch):
         if self._decomposing or not node.dtype.is_floating_point:
             return node
         cut = not torch.is_grad_enabled() or (node.live and not tensor.requires_grad)
-        return Detach(node) if cut else node
+        return Detach(node, by_mode=node.live and not torch.is_grad_enabled()) if cut else node
 
     def reveal(self, tensor: Tensor, how: object) -> None:
         """The values of ``tensor`` reach Python, where they may steer the model."""
         self.repeatable = False
-        if not self.read(tensor).constant:
-            self.decline(f"it reads values that depend on its input into Python ({how})")
+        if not (self.waiting or self.obstacle or self.read(tensor).constant):
+            where = f"{how}, at {_caller()}"
+            self.decline(f"it reads values that depend on its input into Python ({where})")
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -138,6 +181,17 @@ class _Recorder(Watch):
             with self:
                 return op.decompose(*args, **kwargs)
         self.screen(op, args, kwargs)
+        if self.waiting:
+            return op(*args, **kwargs)
+        if self.frontier is not None and not self._decomposing:
+            for tensor in self.outsiders.among(op, args, kwargs):
+                self._adopt(tensor)
+        result = self._run(op, args, kwargs)
+        if self.frontier is not None:
+            self.outsiders.made(result)
+        return result
+
+    def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch._C._current_graph_task_id() != self._task:
             self.decline("it calls autograd itself")
         if op is aten.lift_fresh.default:
@@ -179,6 +233,10 @@ class _Recorder(Watch):
             raise Unsupported(f"there is no rule for {op}, which writes to its arguments")
 
         nodes = self._translate(functional, given, named, results)
+        if op.is_view and op is not aten.detach.default and self.aliases.is_patched(results[0]):
+            # Reading just these elements keeps a loop that fills a buffer linear in its length.
+            pairs = zip(nodes, results, strict=True)
+            nodes = [self.aliases.view(view) if node.live else node for node, view in pairs]
         for node, tensor in zip(nodes, results, strict=True):
             if node.live:
                 self.dtypes.add(tensor.dtype)
@@ -190,6 +248,9 @@ class _Recorder(Watch):
             if self.aliases.holds_live(tensor) and not tensor.requires_grad:
                 raise Unsupported(f"it changes a tensor behind autograd's back ({op})")
             if self.aliases.holds_live(tensor) and not torch.is_grad_enabled():
+                for operand in named.values():
+                    if isinstance(operand, Detach):
+                        operand.by_mode = False
                 node = straight_through(node, self.aliases.view(tensor), tensor)
             self.aliases.write(tensor, node)
 
@@ -273,6 +334,15 @@ class _Recorder(Watch):
         return nodes + [Missing(op, result) for result in results[len(nodes) :]]
 
 
+def _caller() -> str:
+    """The innermost line of the model's own code that is running."""
+    for frame, line in traceback.walk_stack(None):
+        module = str(frame.f_globals.get("__name__"))
+        if not module.startswith(("torch.", f"{__package__}.")):
+            return f"{Path(frame.f_code.co_filename).name}:{line}"
+    return "an unknown line"
+
+
 def _same_arguments(packet: Any, op: OpOverload) -> OpOverload | None:
     """The overload in ``packet`` that takes the arguments of ``op``."""
 
@@ -304,8 +374,21 @@ class _Escapes(TorchFunctionMode):
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", None) in _ESCAPES:
-            self.recorder.reveal(args[0], f"Tensor.{func.__name__}")
+        name = getattr(func, "__name__", None)
+        if name in _ESCAPES:
+            self.recorder.reveal(args[0], f"Tensor.{name}")
+        elif name in _CONSTRUCTORS:
+            indexing = name.startswith("__") and isinstance(args[1], tuple)
+            for part in args[1] if indexing else (*args, *(kwargs or {}).values()):
+                for tensor in tensors_in(part) if isinstance(part, list | tuple) else ():
+                    self.recorder.reveal(tensor, "a list of tensors")
+        elif name == "one_hot" and (classes := [*args, *(kwargs or {}).values()])[1:] not in (
+            [],
+            [-1],
+        ):
+            # torch's own checks the labels in Python.
+            labels = classes[0][..., None]
+            return (labels == torch.arange(classes[1], device=labels.device)).long()
         if isinstance(func, OpOverload | OpOverloadPacket) and func in EQUIVALENTS:
             with self:
                 return EQUIVALENTS[func](*args, **(kwargs or {}))

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,9 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.backends import mha
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules import module as hooks
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from ._errors import ModelError
+from ._holdings import Holdings
 from ._shield import Shield
 
 Model = Callable[..., Any]
@@ -43,29 +46,36 @@ def submodules(model: Model) -> list[nn.Module]:
     return list(owner.modules()) if isinstance(owner, nn.Module) else []
 
 
+def _overrides_train(module: nn.Module) -> bool:
+    return _is_plain(module) and type(module).train is not nn.Module.train
+
+
 @contextmanager
 def evaluating(model: Model) -> Iterator[None]:
     """Put ``model`` in eval mode, then give every submodule its own mode back."""
-    training = [module for module in submodules(model) if module.training]
-    for module in training:
-        module.training = False
+    modes = [(module, module.training) for module in submodules(model)]
+    special = [module for module, training in modes if training and _overrides_train(module)]
     try:
+        for module in special:
+            module.train(False)
+        for module, _ in modes:
+            module.training = False
         yield
     finally:
-        for module in training:
-            module.training = True
+        for module in special:
+            module.train(True)
+        for module, training in modes:
+            module.training = training
 
 
 @contextmanager
 def sandbox(model: Model, on_entry: Callable[[nn.Module], None] | None = None) -> Iterator[None]:
     """Eval mode for every module that gets called, on ops that autograd can differentiate twice.
 
-    Afterwards each module has the attributes and buffers that it had before, so what a forward
-    pass stores (a cached activation, a counter) is not overwritten by the engine's own passes.
+    Afterwards the model's attributes, containers and tensors are as they were before.
     ``on_entry`` sees each module once, and whatever it sets on the module is undone too.
     """
-    thread = threading.get_ident()
-    seen: set[int] = set()
+    thread, holdings = threading.get_ident(), Holdings()
     with _LOCK, ExitStack() as stack, Shield() as shield:
 
         def switch_off(library: str) -> None:
@@ -73,31 +83,39 @@ def sandbox(model: Model, on_entry: Callable[[nn.Module], None] | None = None) -
             stack.callback(switch, getattr(torch._C, f"_get_{library}_enabled")())
             switch(False)
 
-        def enter(root: Model, *_: Any) -> None:
-            if id(root) in seen or threading.get_ident() != thread:
-                return
-            for module in submodules(root):
-                if id(module) not in seen:
-                    seen.add(id(module))
-                    if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
-                        raise ModelError(
-                            f"The model's {type(module).__name__} has no weights yet. Call the "
-                            "model once first."
-                        )
-                    if _is_plain(module):
-                        for state in (vars(module), module._buffers):
-                            stack.callback(_restore, state, dict(state))
-                        shield.buffers.update(map(id, module._buffers.values()))
-                    else:
-                        stack.callback(setattr, module, "training", module.training)
-                    module.training = False
-                    if isinstance(module, nn.RNNBase):
-                        switch_off("mkldnn")  # its recurrent kernels are opaque too
-                    if on_entry is not None:
-                        on_entry(module)
+        def enter(root: Any) -> None:
+            known = len(holdings.tensors)
+            modules = holdings.add(root)
+            shield.protect(holdings.tensors[known:])
+            for module in modules:
+                if not _is_plain(module):
+                    stack.callback(setattr, module, "training", module.training)
+            _to_eval(modules, shield)
+            for module in modules if on_entry else ():
+                on_entry(module)  # type: ignore[misc]
+            if any(isinstance(module, nn.RNNBase) for module in modules):
+                switch_off("mkldnn")  # its recurrent kernels are opaque too
 
-        enter(model)
-        stack.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
+        def before_call(module: nn.Module, *_: Any) -> None:
+            if threading.get_ident() != thread:
+                return
+            if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+                raise ModelError(
+                    f"The model's {type(module).__name__} has no weights yet. Call the model once "
+                    "first."
+                )
+            if module not in holdings:
+                enter(module)
+
+        stack.callback(holdings.restore)
+        enter(
+            [
+                model,
+                *hooks._global_forward_hooks.values(),
+                *hooks._global_forward_pre_hooks.values(),
+            ]
+        )
+        stack.enter_context(hooks.register_module_forward_pre_hook(before_call))
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
@@ -108,10 +126,21 @@ def sandbox(model: Model, on_entry: Callable[[nn.Module], None] | None = None) -
         yield
 
 
-def _restore(state: dict[str, Any], saved: dict[str, Any]) -> None:
-    for name in state.keys() - saved.keys():
-        del state[name]
-    state.update(saved)
+def _to_eval(modules: list[nn.Module], shield: Shield) -> None:
+    for module in modules:
+        if module.training and _overrides_train(module):
+            before, writes = Holdings(), shield.writes
+            before.add(module)
+            module.train(False)
+            # Some layers merge their weights here. A recording must read the unmerged ones.
+            if shield.writes != writes:
+                shield.undo()
+                before.restore()
+    for module in modules:
+        module.training = False
+        for name in ("_backward_hooks", "_backward_pre_hooks"):  # these are for training
+            if vars(module).get(name):
+                vars(module)[name] = OrderedDict()
 
 
 @dataclass

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ..kernels._ops import tracing
 
+_BLOCK = 2**17  # numbers that are factorised at once, since that takes ten copies in float64
+
 
 @dataclass(frozen=True)
 class Seed:
@@ -40,6 +42,10 @@ class Seed:
                 f"B = {x.shape[0]}, got {tuple(covariance.shape)}."
             )
         readable = validate and x.is_cpu and not tracing(covariance)
+        if readable and covariance.requires_grad and torch.is_grad_enabled():
+            variances = covariance if covariance.ndim == 1 else covariance.diagonal(0, -2, -1)
+            if (variances == 0).any():
+                raise ValueError("input_covariance must have no zero variance to get a gradient.")
         if covariance.ndim == 1:
             scale = covariance.sqrt().to(dtype)
             if readable and not scale.sum().item() < torch.inf:
@@ -48,18 +54,12 @@ class Seed:
                 )
             return cls(size, scale=scale)
         matrices = covariance if covariance.ndim == 3 else covariance[None]
-        factor = square_root(matrices)
-        if readable:
-            spread = matrices.diagonal(dim1=1, dim2=2).sqrt()
-            bound = torch.finfo(matrices.dtype).eps ** 0.5 * spread[:, :, None] * spread[:, None]
-            good = ((factor @ factor.mT - matrices).abs() <= size * bound).flatten(1).all(1)
-            if not good.all():
-                row = f" in row {int(good.int().argmin())}" if covariance.ndim == 3 else ""
-                raise ValueError(
-                    "input_covariance must be finite, symmetric and positive semi-definite, "
-                    f"but it is not{row}."
-                )
-        return cls(size, factor=factor.to(dtype))
+        if tracing(covariance) or matrices.numel() <= _BLOCK:
+            return cls(size, factor=_factor(matrices, readable, 0).to(dtype))
+        factor, step = torch.empty_like(matrices, dtype=dtype), max(1, _BLOCK // size**2)
+        for row in range(0, len(matrices), step):
+            factor[row : row + step] = _factor(matrices[row : row + step], readable, row)
+        return cls(size, factor=factor)
 
     def rows(self, rows: slice) -> "Seed":
         if self.factor is None or self.factor.shape[0] == 1:
@@ -82,6 +82,21 @@ class Seed:
     def combine(self, weights: Tensor) -> Tensor:
         """``weights @ Lᵀ``: combinations of the columns, for ``weights`` of shape ``(B, k, m)``."""
         return self.apply(weights) if self.factor is None else weights @ self.factor.mT
+
+
+def _factor(matrices: Tensor, check: bool, first_row: int) -> Tensor:
+    factor = square_root(matrices)
+    if check:
+        spread = matrices.diagonal(dim1=1, dim2=2).sqrt()
+        bound = torch.finfo(matrices.dtype).eps ** 0.5 * spread[:, :, None] * spread[:, None]
+        good = ((factor @ factor.mT - matrices).abs() <= factor.shape[1] * bound).flatten(1).all(1)
+        if not good.all():
+            row = first_row + int(good.int().argmin())
+            raise ValueError(
+                "input_covariance must be finite, symmetric and positive semi-definite, but it is "
+                f"not{f' in row {row}' if row or len(matrices) > 1 else ''}."
+            )
+    return factor
 
 
 def square_root(matrices: Tensor) -> Tensor:

@@ -27,24 +27,40 @@ def agree(got: Tensor, want: Tensor, precision: torch.dtype) -> bool:
     return torch.allclose(got, want, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
-def check_values(problem: Problem, program: Program, memory_limit: float) -> bool:
-    """Raise ``Unsupported`` unless the program runs, and gives the model's output.
+def check_replay(got: Tensor, want: Tensor, precision: torch.dtype) -> None:
+    """Like ``agree``, but an offset in the output cannot hide a difference in how it varies."""
+    same = agree(got, want, precision)
+    exact = precision is torch.float64 or torch.get_float32_matmul_precision() == "highest"
+    if same and exact and precision in _TOLERANCE and (want != want[0]).any():
+        got, want = (output.double().nan_to_num(0, 0, 0) for output in (got, want))
+        spread, size = (want - want[0]).abs().max(), want.abs().amax(0)
+        bound = 1e-3 * spread + 64 * torch.finfo(precision).eps * size
+        same = bool(((got - want).abs() <= bound).all())
+    if not same:
+        raise Unsupported("replaying it sample by sample does not give its output")
+
+
+def check_values(
+    problem: Problem, program: Program, memory_limit: float, mean: Tensor | None = None
+) -> bool:
+    """Raise ``Unsupported`` unless the program runs, and gives the model's output, ``mean``.
 
     Returns False if that proves nothing, because the output does not vary with the input yet.
     """
     fitting = memory_limit / (2 * program.value_width * program.dtype.itemsize)
     head = problem.rows(slice(int(min(len(problem.x), max(2, fitting)))))
     try:
-        with sandbox(problem.model):
-            want = head.mean()
+        if mean is None:
+            with sandbox(problem.model):
+                mean = head.mean()
+        want = mean[: len(head.x)]
         with torch.no_grad():
             tensors = program.tensors(head.arguments)
             program.evaluate(program.rows(tensors, slice(1)))
             got, _ = program.evaluate(tensors, linearize=False)
     except Exception as error:
         raise Unsupported(f"replaying it on a batch raised {error!r}") from error
-    if not agree(got, want, program.precision):
-        raise Unsupported("replaying it sample by sample does not give its output")
+    check_replay(got, want, program.precision)
     return len(want) == 1 or bool((want != want[0]).any() or (head.x == head.x[0]).all())
 
 

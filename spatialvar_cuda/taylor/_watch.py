@@ -35,6 +35,11 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
+def storage_of(tensor: Tensor) -> int:
+    """The same number for all views of one piece of memory."""
+    return tensor.untyped_storage()._cdata
+
+
 class Watch(TorchDispatchMode):
     """Stops an op that draws random numbers or uses batch statistics, before it has any effect."""
 

@@ -121,6 +121,20 @@ FUNCTIONS = {
     "sort_topk": lambda x: x.sort(1).values[:, :4] * x.topk(4).values,
     "prod": lambda x: grid(x).prod(1),
     "cumulative": lambda x: x.cumsum(1).sin() + x.cos().cumprod(1) * x.cummax(1).values,
+    "logcumsumexp": lambda x: x.logcumsumexp(1),
+    "aminmax": lambda x: torch.mul(*grid(x).aminmax(dim=2)) + grid(x).nanmean(2),
+    "pairwise_distance": lambda x: F.pairwise_distance(grid(x), grid(x).sin()),
+    "one_hot": lambda x: F.one_hot(x.argmax(1), WIDTH) * x.exp(),
+    "polynomial": lambda x: (x[:, :3, None].relu() + 0.5) ** torch.arange(4.0, device=x.device),
+    "unpool": lambda x: F.max_unpool1d(*F.max_pool1d(grid(x), 2, return_indices=True), 2).exp(),
+    **{
+        f"scatter_{how}": lambda x, how=how: (
+            x[:, :4]
+            .sin()
+            .scatter_reduce(1, x.argsort(1) % 3, x * x, how, include_self=how == "sum")
+        )
+        for how in ("sum", "mean", "amax")
+    },
     "split_stack": lambda x: torch.stack([a * b for a in x.chunk(2, 1) for b in x.split(6, 1)], 2),
     "unbind_cat": lambda x: torch.cat([r.sin() for r in grid(x).unbind(1)] + [x[:, ::5]], 1),
     "permute": lambda x: grid(x).permute(0, 2, 1).flatten(1) * x,

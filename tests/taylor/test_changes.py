@@ -4,6 +4,7 @@ import gc
 import itertools
 import os
 import types
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -133,6 +134,25 @@ def test_state_that_cannot_be_guarded_is_followed():
     assert_follows(lambda x: body(x).sin() if gate > 2 else body(x), lambda: gate.fill_(3))
 
 
+def test_tensors_inside_a_list_are_followed():
+    angle, index, body = torch.ones((), dtype=torch.float64), torch.tensor(0), mlp(3, 2)
+    assert_follows(lambda x: body(x * torch.tensor([angle, 1, 1])), lambda: angle.add_(1))
+    assert_follows(lambda x: body(x * x.new_tensor([angle, 1, 1])), lambda: angle.add_(1))
+    assert_follows(lambda x: body(x * torch.Tensor([angle, 1, 1])), lambda: angle.add_(1))
+    assert_follows(lambda x: body(x[:, [index, 1, 2]]), lambda: index.add_(1))
+
+
+def test_a_function_made_for_each_call_is_recorded_once(monkeypatch):
+    def terms(body, gain):
+        return sv.curvature(lambda x: body(x * gain), x)
+
+    body, x = mlp(3, 2), torch.randn(3, 3, dtype=torch.float64)
+    for gain in (1, 1, 1, 2, 2):
+        assert_terms(terms(body, gain), oracle(lambda x, gain=gain: body(x * gain), x))
+    monkeypatch.setattr("spatialvar_cuda.taylor._cache.record", None)
+    terms(body, 2)
+
+
 def test_the_environment_is_followed(monkeypatch):
     body = mlp(3, 2)
     assert_follows(
@@ -143,7 +163,7 @@ def test_the_environment_is_followed(monkeypatch):
 
 def test_a_model_that_differs_on_every_call_is_refused():
     counter = itertools.count(1)
-    with pytest.raises(ValueError, match="mixes samples|same output"):
+    with pytest.raises(ValueError, match="same output twice"):
         sv.curvature(lambda x: x.sin() * next(counter), torch.randn(4, 3))
 
 
@@ -198,6 +218,50 @@ def test_what_a_forward_pass_stores_is_kept():
     stored = model(x)
     sv.curvature(model, x + 1)
     assert model.last is stored
+
+
+@pytest.mark.parametrize("strategy", ["auto", "autodiff"])
+def test_what_hooks_and_containers_hold_is_kept(strategy):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.penalties, self.notes = mlp(3, 2), [], types.SimpleNamespace()
+
+        def forward(self, x):
+            self.notes.mean = self.body(x)
+            self.penalties.append(self.notes.mean.square().mean())
+            return self.notes.mean
+
+    def hook(module, args, output):
+        nonlocal last
+        features["hidden"] = last = output
+
+    model, features, last = Model(), {}, None
+    model.body[1].register_forward_hook(hook)
+    layer = sv.SpatialVariance(model, 3, 2, strategy=strategy).double()
+    for calls in (1, 2, 3):
+        layer(torch.randn(5, 3, dtype=torch.float64))
+        assert len(model.penalties) == calls and model.notes.mean.shape == (5, 2)
+        assert features["hidden"] is last and last.shape == (5, 8) and last.requires_grad
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda held, x: setattr(held, "data", held + x.detach().mean()),
+        lambda held, x: held.data[:2].mul_(2),
+        lambda held, x: torch.add(held.data, 1, out=held.data),
+    ],
+)
+def test_weights_that_a_forward_pass_writes_to_are_kept(write):
+    def function(x, held):
+        write(held, x)
+        return x.sin()
+
+    model = Lambda(function, nn.Parameter(torch.ones(3)))
+    with warnings.catch_warnings(action="ignore"):
+        sv.curvature(model, torch.randn(4, 3))
+    assert model.parts[0].eq(1).all()
 
 
 def test_buffers_that_a_forward_pass_updates_are_kept():

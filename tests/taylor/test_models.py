@@ -1,7 +1,9 @@
 """Models as people write them: each gives the oracle's terms, or a refusal that names the cause."""
 
 import copy
+import functools
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -13,6 +15,8 @@ from torch import nn
 from torch.nn.utils import prune
 
 import spatialvar_cuda as sv
+from spatialvar_cuda.taylor._problem import Problem
+from spatialvar_cuda.taylor._record import record
 
 pytestmark = pytest.mark.filterwarnings("error:spatialvar_cuda is using its exact but slow path")
 every_strategy = pytest.mark.parametrize("strategy", ["auto", "jets", "sweep", "autodiff"])
@@ -178,17 +182,127 @@ def test_shared_weights_hooks_and_parametrisations(strategy):
 def test_a_function_that_calls_a_module_in_train_mode(strategy):
     inner, x = mlp(3, 2, nn.BatchNorm1d(8), nn.Dropout()), rows(4, 3)
     state = copy.deepcopy(inner.state_dict())
-    assert_terms(sv.curvature(lambda x: inner(x), x, strategy=strategy), oracle(inner, x))
+    for function in (
+        lambda x: inner(x),
+        lambda x: inner.forward(x),
+        functools.partial(inner.forward),
+    ):
+        assert_terms(sv.curvature(function, x, strategy=strategy), oracle(inner, x))
     torch.testing.assert_close(inner.state_dict(), state, rtol=0, atol=0)
     assert all(module.training for module in inner.modules())
 
 
 @pytest.mark.parametrize("strategy", ["auto", "autodiff"])
 @pytest.mark.parametrize("layer", [nn.BatchNorm1d(3), nn.Dropout()], ids=["norm", "dropout"])
-def test_a_call_that_skips_hooks_in_train_mode_is_refused(layer, strategy):
+def test_a_module_that_cannot_be_put_in_eval_mode_is_refused(layer, strategy):
+    hidden = weakref.ref(layer)
     with pytest.raises(ValueError, match="pass the module"):
-        sv.curvature(lambda x: layer.forward(x), torch.randn(4, 3), strategy=strategy)
-    assert not any(buffer.ne(0).any() for buffer in list(layer.buffers())[::2])
+        sv.curvature(lambda x: hidden().forward(x), torch.randn(4, 3), strategy=strategy)
+    assert not getattr(layer, "running_mean", torch.zeros(1)).any()
+
+
+class Annealed(nn.Module):
+    gain = 5.0
+
+    def train(self, mode=True):
+        self.gain = 5.0 if mode else 1.0
+        return super().train(mode)
+
+    def forward(self, x):
+        return (x * self.gain).tanh()
+
+
+class Merging(nn.Linear):
+    """Folds an update into its weight in eval mode, as LoRA layers do."""
+
+    merged = False
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.weight.data += -1 if mode else 1
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.merged else x.sum(1, keepdim=True))
+
+
+@every_strategy
+def test_modules_that_override_train(strategy):
+    model, x = mlp(3, 2, Annealed(), Merging(8, 8)), rows(4, 3)
+    weight = model[3].weight.clone()
+    for _ in range(2):
+        assert_terms(sv.curvature(model, x, strategy=strategy), oracle(model, x))
+    assert model[2].gain == 5 and not model[3].merged and model[3].weight.equal(weight)
+
+
+def test_an_offset_does_not_hide_dependence_on_the_row():
+    body, positions, x = mlp(3, 2).float(), torch.randn(4, 3), torch.randn(4, 3)
+    with pytest.warns(RuntimeWarning, match="does not give its output"):
+        got = sv.curvature(lambda x: body(x + positions[: len(x)]) + 1e4, x)
+    assert_terms(got, oracle(body, x + positions), 1e-4)
+
+
+def test_a_branch_under_no_grad_is_held_fixed_with_a_warning():
+    frozen, trained, x = mlp(3, 2), mlp(3, 2), rows(4, 3)
+    with pytest.warns(RuntimeWarning, match="no_grad"):
+        got = sv.curvature(lambda x: torch.no_grad()(frozen)(x) + trained(x), x)
+    assert_terms(got, oracle(trained, x))
+
+
+def test_backward_hooks_are_not_run():
+    model, x = mlp(3, 2), rows(4, 3)
+    want = oracle(model, x)
+    model[1].register_full_backward_hook(lambda module, inner, outer: (-inner[0],))
+    assert_terms(sv.curvature(model, x), want)
+    assert model[1]._backward_hooks
+
+
+def test_distances_and_polynomials_at_zero():
+    centres, x = rows(30, 3), rows(2, 3) * torch.tensor([1, 0, 1])
+    for model in (
+        lambda x: torch.cdist(x, centres[:4]),
+        lambda x: torch.cdist(x[:, None], centres, 3.0),
+        lambda x: (x[:, :, None] ** torch.arange(4.0)).sum(1),
+    ):
+        assert_terms(sv.curvature(model, x), finite_differences(model, x), 1e-5)
+
+
+def test_a_model_that_takes_its_own_gradient():
+    energy, x = mlp(3, 1), rows(4, 3)
+
+    def force(x):
+        return torch.autograd.grad(energy(x).sum(), x, create_graph=True)[0]
+
+    with pytest.warns(RuntimeWarning, match="calls autograd"):
+        got = sv.curvature(force, x)
+    assert_terms(got, oracle(torch.func.grad(lambda x: energy(x).sum()), x))
+
+
+def test_a_sparse_context():
+    matrix, x = rows(3, 3), rows(3, 3)
+
+    def model(x, matrix):
+        return (matrix @ x.T).T.sin()
+
+    with pytest.warns(RuntimeWarning, match="sparse"):
+        got = sv.curvature(model, x, matrix.to_sparse())
+    assert_terms(got, oracle(lambda x: model(x, matrix), x))
+
+
+def test_a_loop_that_fills_a_buffer_costs_no_more_than_its_length():
+    def work(steps):
+        def rollout(x):
+            out = x.new_zeros(len(x), steps, 3)
+            for step in range(steps):
+                out[:, step] = (x + out[:, step - 1]).sin()
+            return out.sum(1)
+
+        x = rows(2, 3)
+        assert_terms(sv.curvature(rollout, x), finite_differences(rollout, x), 1e-5)
+        return sum(node.size for node in record(Problem.of(rollout, x, (), None)).nodes)
+
+    assert work(40) < 4.5 * work(10)
 
 
 def test_a_compiled_model():

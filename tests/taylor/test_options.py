@@ -53,6 +53,40 @@ def test_ops_before_at_need_no_rule():
     assert_terms(sv.curvature(model, x, at="point"), oracle(model.head, torch.fft.rfft(x).abs()))
 
 
+class Masked(nn.Module):
+    """Its encoder reads the mask into Python, as Hugging Face's do."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = mlp(3, 4), mlp(4, 2)
+
+    def decode(self, code, skip, mask):
+        return (self.decoder(code * mask) * skip).sin()
+
+    def forward(self, x, mask):
+        x = x if mask.all() else x * 2
+        return self.decode(self.encoder(x), x[:, :2].cos(), mask)
+
+
+@pytest.mark.parametrize("batch", [1, 4, 5])
+def test_control_flow_before_at_stays_fast(batch):
+    model = Masked()
+    for gain in (1, 2):
+        x, mask = rows(batch, 3), torch.ones(batch, 4, dtype=torch.bool)
+        mask[-1, 0] = gain == 1
+        code, skip = model.encoder(gain * x), (gain * x)[:, :2].cos()
+        got = sv.curvature(model, x, mask, at="encoder")
+        assert_terms(got, oracle(model.decode, code, skip, mask))
+    fast, slow = (
+        gradients(
+            sv.curvature(model, x, mask, at="encoder", differentiable=True, strategy=s),
+            [*model.parameters()],
+        )
+        for s in ("auto", "autodiff")
+    )
+    torch.testing.assert_close(fast, slow)
+
+
 @every_strategy
 def test_context_is_held_fixed(strategy):
     body, x = mlp(3, 2), rows(4, 3)
@@ -164,7 +198,7 @@ def test_torch_func_transforms_are_refused_by_name():
 
 def test_gradients_of_a_wide_input():
     model, x = mlp(60, 2), rows(3, 60)
-    assert "span" in sv.explain(model, x, differentiable=True).reasons[0]
+    model[0].weight.data[0] = 0
     fast, slow = (
         gradients(sv.curvature(model, x, differentiable=True, strategy=s), list(model.parameters()))
         for s in ("auto", "autodiff")

@@ -89,6 +89,20 @@ def test_activations_are_finite_at_zero_and_far_out(name):
         assert got.jacobian_gram.isfinite().all() and got.hessian_gram.isfinite().all()
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.relu().sqrt() + x.clamp(min=0) ** 1.5 + (2 * x).clamp(-1, 1).acos(),
+        lambda x: torch.where(x > 0, x.relu().log(), x),
+        lambda x: x.view(-1, 2, 2).relu().square().sum(2).sqrt(),
+    ],
+)
+def test_a_pole_behind_a_flat_part_is_harmless(function):
+    x = torch.tensor([[-1, -0.3, 0.2, 2], [0.3, -2, 0.7, 0.4]], dtype=torch.float64)
+    for got in every_plan(function, x):
+        assert_terms(got, finite_differences(function, x), 1e-5)
+
+
 def test_the_oracle_agrees_with_finite_differences():
     model = random_mlp(random.Random(0), 3, 2).double().eval()
     x = torch.randn(2, 3, dtype=torch.float64)

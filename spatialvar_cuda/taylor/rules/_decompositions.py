@@ -209,13 +209,56 @@ def _variance(op: Any, x: Tensor, axes: Axes, correction: float | None, keep: bo
     return _root(variance, 2) if op.__name__.startswith("std") else variance, mean
 
 
-@_decomposes("linalg_vector_norm")
-def _norm(op: Any, x: Tensor, degree: float, axes: Axes, *_: Any) -> Tensor:
+@_decomposes("linalg_vector_norm", "norm")
+def _norm(op: Any, x: Tensor, degree: float | None = None, axes: Axes = None, *_: Any) -> Tensor:
+    degree, axes = (
+        2 if degree is None else degree,
+        _all_if_none(axes if isinstance(axes, list) else None, x),
+    )
     if math.isinf(degree):
         return (torch.amax if degree > 0 else torch.amin)(x.abs(), _all_if_none(axes, x))
     if degree in (0, 1):
         return (x.abs() if degree else (x != 0).to(x.dtype)).sum(axes)
     return _root((x if degree == 2 else x.abs()).pow(degree).sum(axes), degree)
+
+
+@_decomposes("_cdist_forward", "_euclidean_dist")
+def _distances(op: Any, a: Tensor, b: Tensor, degree: float = 2, *_: Any) -> Tensor:
+    return _norm(op, a.unsqueeze(-2) - b.unsqueeze(-3), degree, [-1])
+
+
+@_decomposes("nansum")
+def _nansum(op: Any, x: Tensor, axes: Axes, *_: Any) -> Tensor:
+    return x.masked_fill(x.isnan(), 0).sum(_all_if_none(axes, x))
+
+
+@_decomposes("logcumsumexp")
+def _logcumsumexp(op: Any, x: Tensor, axis: int) -> Tensor:
+    return _scan(torch.logaddexp, x, axis)
+
+
+@_decomposes("aminmax")
+def _extremes(op: Any, x: Tensor, axis: int | None, keep: bool) -> tuple[Tensor, Tensor]:
+    axes = _all_if_none(None if axis is None else [axis], x)
+    return x.amin(axes), x.amax(axes)
+
+
+@_decomposes("scatter_reduce")
+def _scatter_reduce(
+    op: Any, x: Tensor, axis: int, index: Tensor, source: Tensor, how: str, include_self: bool
+) -> Tensor:
+    """Each result is the sum or the mean of the elements that count towards it."""
+    if how == "prod":
+        return NotImplemented
+    for other, size in enumerate(index.shape):
+        source = source.narrow(other, 0, size)
+    counts, zeros = torch.ones_like(source), torch.zeros_like(x)
+    own = (zeros.scatter_add(axis, index, counts) == 0) | include_self
+    if how in ("amax", "amin"):
+        best = op(x.detach(), axis, index, source.detach(), how, include_self=include_self)
+        counts, own = (source == best.gather(axis, index)).to(x.dtype), own & (x == best)
+    total = x.masked_fill(~own, 0).scatter_add(axis, index, source.masked_fill(counts == 0, 0))
+    return total if how == "sum" else total / own.to(x.dtype).scatter_add(axis, index, counts)
 
 
 @_decomposes("amax", "amin")
@@ -248,10 +291,15 @@ def _max_pool(op: Any, x: Tensor, *args: Any) -> Tensor:
 
 @_decomposes("cumprod")
 def _cumprod(op: Any, x: Tensor, axis: int, *_: Any) -> Tensor:
+    return _scan(torch.mul, x, axis)
+
+
+def _scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, axis: int) -> Tensor:
     size, reach = x.shape[axis], 1
     while reach < size:
         done, rest = x.split([reach, size - reach], axis)
-        x, reach = torch.cat([done, rest * x.narrow(axis, 0, size - reach)], axis), 2 * reach
+        rest = combine(rest, x.narrow(axis, 0, size - reach))
+        x, reach = torch.cat([done, rest], axis), 2 * reach
     return x
 
 

@@ -68,11 +68,16 @@ def _hardswish(y: Tensor, x: Tensor) -> Any:
     return middle * (x / 3 + 0.5) + _step(x >= 3, x), middle / 3
 
 
-def _power(y: Tensor, x: Tensor, exponent: float) -> Any:
+def _power(y: Tensor, x: Tensor, exponent: Coefficient) -> Any:
+    if isinstance(exponent, Tensor):  # Terms that vanish must not meet a negative power of 0.
+        first, second = exponent, exponent * (exponent - 1)
+        return first * x.pow((exponent - 1) * (first != 0)), second * x.pow(
+            (exponent - 2) * (second != 0)
+        )
     if exponent in (0, 1):
         return float(exponent), 0.0
-    second = 2.0 if exponent == 2 else exponent * (exponent - 1) * x.pow(exponent - 2)
-    return exponent * x.pow(exponent - 1), second
+    bend = 2.0 if exponent == 2 else exponent * (exponent - 1) * x.pow(exponent - 2)
+    return exponent * x.pow(exponent - 1), bend
 
 
 def _divide(y: Tensor, x: Tensor, divisor: Coefficient, rounding: str | None = None) -> Any:
@@ -80,7 +85,7 @@ def _divide(y: Tensor, x: Tensor, divisor: Coefficient, rounding: str | None = N
     return (1 / divisor if rounding is None else 0.0,)
 
 
-# σ′ and σ″ of ops whose first argument is their only tensor.
+# σ′ and σ″ of ops whose first argument is their only live one.
 CURVED: dict[str, Callable[..., tuple[Coefficient, Coefficient]]] = {
     "celu": lambda y, x, alpha: _elu(y, x, alpha, 1, 1 / alpha),
     "cos": lambda y, x: (-x.sin(), -y),

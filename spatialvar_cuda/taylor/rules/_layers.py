@@ -68,6 +68,8 @@ class Convolution(_Weighted):
         )
         self.transposed, self.groups = named["transposed"], named["groups"]
         self.work = (source if self.transposed else self).size * math.prod(weight.shape[1:])
+        if self.dtype is torch.float64:  # torch's CPU kernel unfolds every image first
+            self.scratch = self.work // weight.shape[0]
 
     def _convolve(
         self, tensor: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, extra: Any

@@ -48,6 +48,7 @@ class Node:
     curved = False  # it has a second derivative
     moves_data = True  # pushing lanes through it reads and writes them
     work = 0  # multiply-adds per lane
+    scratch = 0  # numbers per lane that its op needs while it runs
     kept = 0  # numbers per sample in its state
 
     def __init__(self, inputs: Sequence["Node"], shape: Sequence[int], dtype: torch.dtype) -> None:
@@ -150,8 +151,11 @@ class Point(Node):
 
 
 class Detach(Node):
-    def __init__(self, source: Node) -> None:
+    """``by_mode`` if it is ``no_grad`` that cuts off a live value, and not a call of ``detach``."""
+
+    def __init__(self, source: Node, by_mode: bool = False) -> None:
         super().__init__((source,), source.shape, source.dtype)
+        self.by_mode = by_mode
         self.level = min(source.level, Level.SAMPLE)
 
     def value(self, *inputs: Tensor) -> Tensor:

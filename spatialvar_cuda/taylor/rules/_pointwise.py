@@ -144,7 +144,7 @@ class Pointwise(Elementwise):
     def linearize(self, inputs: Sequence[Tensor], value: Tensor) -> Partials:
         named = self.template.fill(inputs)
         like = value.new_empty(value.shape[0], 0)
-        if self.name in CURVED and self.template.names == ["self"]:
+        if self.name in CURVED and self.moving == [0] and self.template.names[0] == "self":
             slope, bend = CURVED[self.name](value, *named.values())
             return Partials({0: slope}, [(0, 0, bend)], like)
         if (formula := AFFINE.get(self.name) or PIECEWISE.get(self.name)) is not None:

@@ -229,7 +229,7 @@ _MAPPED = [
     *("constant_pad_nd", "cumsum", "diag_embed", "diagonal", "diagonal_scatter", "embedding"),
     *("flip", "grid_sampler_2d", "grid_sampler_3d", "index", "index_add", "index_copy"),
     *("index_fill", "index_put", "index_select", "repeat", "roll", "scatter", "scatter_add"),
-    *("select_scatter", "slice_scatter", "tril", "triu", "unfold"),
+    *("select_scatter", "slice_scatter", "max_unpool2d", "max_unpool3d", "tril", "triu", "unfold"),
 ]
 _BUILDERS |= dict.fromkeys(_BATCHED, _linear_in("self", batched=True))
 _BUILDERS |= dict.fromkeys(
