@@ -121,7 +121,7 @@ def _fused_plan(
     program: Program, fused: Fused, strategy: str, work: float, options: Options, job: Job
 ) -> Plan:
     machine, itemsize = _machine(job.device), program.dtype.itemsize
-    held = fused.context_bytes(job.batch, itemsize)
+    held = fused.context_bytes(job.batch, itemsize) + program.constant_width * itemsize
     limit = int(min(options.memory_limit - held, 2**62))
     call = strategy, options.order, job.batch, program.dtype, limit
     size, seconds = held + fused.program.workspace_bytes(*call), fused.program.seconds(*call)
@@ -131,9 +131,7 @@ def _fused_plan(
 
 
 def _fused(program: Program, options: Options, job: Job) -> Fused | None:
-    if job.device.type != "cpu" or options.backend not in ("auto", "native"):
-        return None
-    if program.kinked:
+    if job.device.type != "cpu" or options.backend not in ("auto", "native") or program.kinked:
         return None
     if job.graph or job.tracing or not job.diagonal_seed or _native.why_unavailable("cpu"):
         return None

@@ -4,18 +4,16 @@ Recording happens below autograd, where modules, methods and operators have beco
 ATen ops. With one sample no rule needs to know where the batch axis went.
 """
 
-import traceback
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
-from torch.overrides import TorchFunctionMode
+from torch._ops import OpOverload
 
 from ._aliases import Aliases
 from ._errors import ModelError, Unsupported, disconnected
+from ._escapes import Escapes, current_line
 from ._frontier import Frontier, Outsiders
 from ._problem import Problem
 from ._program import Program, ancestors
@@ -39,23 +37,6 @@ _FILLS: dict[str, Any] = {
 }
 _HIDDEN = "part of it runs outside PyTorch's dispatcher"
 _SILENT = ("_assert", "_linalg_check_errors", "sym_", "is_same_size")  # these reveal no value
-_ESCAPES = frozenset(
-    {
-        "tolist",
-        "numpy",
-        "__array__",
-        "__dlpack__",
-        "data_ptr",
-        "__float__",
-        "__int__",
-        "__index__",
-        "__complex__",
-    }
-)
-# These read the tensors inside a list, with no op.
-_CONSTRUCTORS = frozenset(
-    {"tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__", "__setitem__"}
-)
 
 
 def record(problem: Problem, frontier: Frontier | None = None) -> Program:
@@ -79,7 +60,7 @@ def record(problem: Problem, frontier: Frontier | None = None) -> Program:
 
     try:
         with sandbox(one.model, on_entry), substituted_functions(), torch.enable_grad():
-            with _Escapes(recorder), recorder:
+            with Escapes(recorder.reveal), recorder:
                 _, mean = one.run(recorder.begin)
             output = recorder.read(mean)
     except ModelError:
@@ -170,7 +151,7 @@ class _Recorder(Watch):
         """The values of ``tensor`` reach Python, where they may steer the model."""
         self.repeatable = False
         if not (self.waiting or self.obstacle or self.read(tensor).constant):
-            where = f"{how}, at {_caller()}"
+            where = f"{how}, at {current_line()}"
             self.decline(f"it reads values that depend on its input into Python ({where})")
 
     def __torch_dispatch__(
@@ -334,15 +315,6 @@ class _Recorder(Watch):
         return nodes + [Missing(op, result) for result in results[len(nodes) :]]
 
 
-def _caller() -> str:
-    """The innermost line of the model's own code that is running."""
-    for frame, line in traceback.walk_stack(None):
-        module = str(frame.f_globals.get("__name__"))
-        if not module.startswith(("torch.", f"{__package__}.")):
-            return f"{Path(frame.f_code.co_filename).name}:{line}"
-    return "an unknown line"
-
-
 def _same_arguments(packet: Any, op: OpOverload) -> OpOverload | None:
     """The overload in ``packet`` that takes the arguments of ``op``."""
 
@@ -364,32 +336,3 @@ def _is_masked_fill(name: str, given: dict[str, Any]) -> bool:
     if name != "index_put" or given["accumulate"]:
         return False
     return len(given["indices"]) == 1 and given["values"].numel() == 1
-
-
-class _Escapes(TorchFunctionMode):
-    """Sees what happens above autograd: values that leave PyTorch, and calls of custom ops."""
-
-    def __init__(self, recorder: _Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", None)
-        if name in _ESCAPES:
-            self.recorder.reveal(args[0], f"Tensor.{name}")
-        elif name in _CONSTRUCTORS:
-            indexing = name.startswith("__") and isinstance(args[1], tuple)
-            for part in args[1] if indexing else (*args, *(kwargs or {}).values()):
-                for tensor in tensors_in(part) if isinstance(part, list | tuple) else ():
-                    self.recorder.reveal(tensor, "a list of tensors")
-        elif name == "one_hot" and (classes := [*args, *(kwargs or {}).values()])[1:] not in (
-            [],
-            [-1],
-        ):
-            # torch's own checks the labels in Python.
-            labels = classes[0][..., None]
-            return (labels == torch.arange(classes[1], device=labels.device)).long()
-        if isinstance(func, OpOverload | OpOverloadPacket) and func in EQUIVALENTS:
-            with self:
-                return EQUIVALENTS[func](*args, **(kwargs or {}))
-        return func(*args, **(kwargs or {}))

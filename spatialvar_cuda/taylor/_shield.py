@@ -75,7 +75,7 @@ class Shield(TorchFunctionMode):
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    plain = type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor)
     return plain and not tensor.is_inference()
 
 

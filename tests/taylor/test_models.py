@@ -274,9 +274,11 @@ def test_a_model_that_takes_its_own_gradient():
     def force(x):
         return torch.autograd.grad(energy(x).sum(), x, create_graph=True)[0]
 
-    with pytest.warns(RuntimeWarning, match="calls autograd"):
-        got = sv.curvature(force, x)
-    assert_terms(got, oracle(torch.func.grad(lambda x: energy(x).sum()), x))
+    functional = torch.func.grad(lambda x: energy(x).sum())
+    for model in (force, functional):
+        with pytest.warns(RuntimeWarning, match="calls autograd"):
+            got = sv.curvature(model, x)
+        assert_terms(got, oracle(functional, x))
 
 
 def test_a_sparse_context():
