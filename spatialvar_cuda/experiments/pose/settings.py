@@ -64,7 +64,7 @@ CPU: dict[str, Any] = PAPER | {
     "sets": ["lsp"],
     "trials": 1,
     "epochs": 8,
-    "lr": 5e-3,
+    "lr": 1e-3,  # At 5e-3 the Diagonal loss spikes tenfold, and its mean does not recover.
     "schedule": "cosine",
     "warmup_epochs": 100,
     "held_out": True,
