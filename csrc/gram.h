@@ -1,4 +1,4 @@
-// Gram matrices and the assembly of the covariance, with sums kept in float64:
+// Gram matrices and the assembly of the covariance, with long sums kept in float64:
 //
 //   out[b] = k1[b] X[b] X[b]^T + k2[b] Y[b] Y[b]^T + k3[b]
 //

@@ -5,7 +5,7 @@
 // result, which for float32 doubles their rate.
 //
 // Short rows are transposed instead, so that vectors run along a row of the result and no lanes
-// need summing. Small contiguous samples go to gram_small.h. Both work in float64 throughout.
+// need summing. That is done in float64. Small contiguous samples go to gram_small.h.
 #include "gram.h"
 
 #include "gram_small.h"
@@ -33,10 +33,7 @@ struct Sums {
 
 template <class To = double, class T>
 SV_HD Vec<To> load_row(const T* from, int64_t stride, int count) {
-  if (stride == 1) {
-    if constexpr (sizeof(To) == 8) return load_widened(from, count);
-    else return count == kWidth<T> ? load(from) : load_first(from, count);
-  }
+  if (stride == 1) return load_as<To>(from, count);
   Vec<To> values{};
   for (int k = 0; k < count; ++k) values[k] = from[k * stride];
   return values;
@@ -249,26 +246,26 @@ void gram_samples(const Gram<T>& job, int64_t begin, int64_t end, double* scratc
   }
 }
 
-template <class T>
-void gram(const Gram<T>& job) {
+template <class T, class Out>
+void gram_as(const Gram<T>& job) {
   const int64_t pitch = Sums::padded(job.n), length = job.terms[0].length + job.terms[1].length;
-  const int64_t work = job.batch * (job.n + 4) * job.n * (length + 16) / 16;
-  if (const SmallGram<T> small{job}; small.suits()) {
-    const int64_t groups = ceil_div(job.batch, W);
+  const int64_t work = job.batch * (job.n + 4) * job.n * (length + 16) * sizeof(Out) / 128;
+  if (const SmallGram<T, Out> small{job}; small.suits()) {
+    const int64_t groups = ceil_div(job.batch, small.W);
     return parallel_ranges(groups, threads_for(groups, work), small.scratch_bytes(),
                            [&](int64_t begin, int64_t end, void* scratch) {
-      for (int64_t group = begin; group < end; ++group)
-        if (job.wide) small.template run<double>(group * W, scratch);
-        else small.template run<T>(group * W, scratch);
+      for (int64_t group = begin; group < end; ++group) small.run(group * small.W, scratch);
     });
   }
   parallel_ranges(job.batch, threads_for(job.batch, work),
                   pitch * (pitch + 2 * kShortRow + kPitch<double>) * sizeof(double),
                   [&](int64_t begin, int64_t end, void* scratch) {
-    const auto run = job.wide ? gram_samples<T, double> : gram_samples<T, T>;
-    run(job, begin, end, static_cast<double*>(scratch));
+    gram_samples<T, Out>(job, begin, end, static_cast<double*>(scratch));
   });
 }
+
+template <class T>
+void gram(const Gram<T>& job) { job.wide ? gram_as<T, double>(job) : gram_as<T, T>(job); }
 
 // A strip of columns of one sample, copied so that its rows cannot share a cache set.
 template <class T>

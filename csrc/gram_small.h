@@ -7,10 +7,12 @@
 
 namespace sv::SV_TARGET {
 
-template <class T>
+// P is the type of the result, and of the arithmetic.
+template <class T, class P>
 struct SmallGram {
-  using Lanes = Vec<double>;
-  static constexpr int W = kWidth<double>, kTile = kVectorRegisters == 32 ? 4 : 3;
+  using Lanes = Vec<P>;
+  static constexpr int kRun = sizeof(P) == 4 ? 24 : 128;  // products in one sum; bounds its error
+  static constexpr int W = kWidth<P>, kTile = kVectorRegisters == 32 ? 4 : 3;
   const Gram<T>& job;
 
   // Past 1,100 values a sample, W of them leave L1 and the transposes stop paying.
@@ -27,53 +29,56 @@ struct SmallGram {
   size_t scratch_bytes() const { return (sums_size() + job.n * longest() + W) * sizeof(Lanes); }
 
   // Samples [b0, b0 + W). Past the end of the batch, the last one is repeated and not stored.
-  template <class Out>
   void run(int64_t b0, void* scratch) const {
     const int64_t n = job.n, last = smaller(W, job.batch - b0) - 1;
     Lanes *sums = static_cast<Lanes*>(scratch), *packed = sums + sums_size();
     for (const GramTerm<T>& term : job.terms) {
       if (!term.length) continue;
       Lanes scale{};
-      for (int s = 0; s < W; ++s) scale[s] = term.scale(b0 + smaller(s, last));
+      for (int s = 0; s < W; ++s) scale[s] = P(term.scale(b0 + smaller(s, last)));
       const T* from[W];
       for (int s = 0; s < W; ++s) from[s] = term.rows.at(b0 + smaller(s, last), 0);
       for (int64_t e = 0, size = n * term.length; e < size; e += W) {
         Lanes square[W];
         const int count = int(smaller(W, size - e));
         SV_UNROLL
-        for (int s = 0; s < W; ++s) square[s] = load_widened(from[s] + e, count);
-        transpose<double>(square);
+        for (int s = 0; s < W; ++s) square[s] = load_as<P>(from[s] + e, count);
+        transpose<P>(square);
         SV_UNROLL
         for (int s = 0; s < W; ++s) packed[e + s] = square[s];
       }
-      add_term(sums, packed, term.length, scale, &term == job.terms);
+      const int64_t run = ceil_div(term.length, ceil_div(term.length, kRun));
+      for (int64_t k = 0; k < term.length; k += run)
+        add_run(sums, packed + k, term.length, smaller(run, term.length - k), scale,
+                &term == job.terms && k == 0);
     }
     const Strided<T> offset = job.offset;
-    Out* out = static_cast<Out*>(job.out) + b0 * n * n;
+    P* out = static_cast<P*>(job.out) + b0 * n * n;
     for (int64_t e = 0; e < n * n; e += W) {
       Lanes square[W];
       const int count = int(smaller(W, n * n - e));
       SV_UNROLL
       for (int s = 0; s < W; ++s) square[s] = sums[e + s];
-      transpose<double>(square);
+      transpose<P>(square);
       SV_UNROLL
       for (int s = 0; s < W; ++s) {
         if (s > last) break;
-        if (offset.data) square[s] += load_widened(offset.at(b0 + s, 0) + e, count);
-        store_narrowed(out + s * n * n + e, square[s], count);
+        if (offset.data) square[s] += load_as<P>(offset.at(b0 + s, 0) + e, count);
+        store_first(out + s * n * n + e, square[s], count);
       }
     }
   }
 
  private:
   // Whole tiles first; the rows left over make one narrower strip and one narrower corner.
-  void add_term(Lanes* sums, const Lanes* packed, int64_t length, Lanes scale, bool first) const {
+  void add_run(Lanes* sums, const Lanes* packed, int64_t length, int64_t count, Lanes scale,
+               bool first) const {
     const int64_t n = job.n, whole = n / kTile * kTile;
     const auto tile = [&](auto rows, auto columns, auto diagonal, int64_t i0, int64_t j0) {
       constexpr int I = rows(), J = columns();
       Lanes dots[I][J] = {};
       const Lanes *x = packed + i0 * length, *y = packed + j0 * length;
-      for (int64_t k = 0; k < length; ++k) {
+      for (int64_t k = 0; k < count; ++k) {
         SV_UNROLL
         for (int i = 0; i < I; ++i) {
           SV_UNROLL

@@ -113,6 +113,13 @@ SV_HD Vec<double> load_widened(const T* from, int count) {
   }
 }
 
+template <class To, class T>
+SV_HD Vec<To> load_as(const T* from, int count) {
+  if (std::is_same_v<To, T> && count == kWidth<T>) return load(reinterpret_cast<const To*>(from));
+  if constexpr (sizeof(To) == 8) return load_widened(from, count);
+  else return load_first(from, count);
+}
+
 template <class T>
 SV_HD void store_narrowed(T* to, Vec<double> value, int count) {
   if constexpr (sizeof(T) == 8) {

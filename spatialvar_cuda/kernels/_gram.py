@@ -1,6 +1,6 @@
 """Gram matrices and the assembly of the covariance, differentiable in every tensor.
 
-Sums are kept in float64. For a float32 result the CPU first adds short runs of products in float32,
+Long sums are kept in float64. For a float32 result the CPU adds short runs of products in float32,
 so the error stays within a few roundings of ``|row i|·|row j|`` however long the rows are.
 """
 

@@ -70,8 +70,9 @@ def test_only_some_gradients(wanted, runner):
 
 
 @pytest.mark.parametrize("runner", ["baseline-cpu", "avx2-cpu", "avx512-cpu"], indirect=True)
-@pytest.mark.parametrize(("B", "length"), [(200, 64), (200, 256), (50, 401), (1, 2**18)])
-def test_float32_error_does_not_grow_with_the_rows(B, length, runner):
+@pytest.mark.parametrize("length", [24, 55, 64, 256, 401, 2**18])
+def test_float32_error_does_not_grow_with_the_rows(length, runner):
+    B = min(203, 2**18 // length)
     for rows in (torch.randn(B, 20, length), 100 + torch.rand(B, 20, length)):
         got = jacobian_gram(rows, backend=runner.backend)
         assert_gram(got, rows, FLOAT32_ROUNDINGS * torch.finfo(torch.float32).eps)
@@ -91,7 +92,7 @@ def test_gram_is_float64_throughout(runner):
 def test_every_cpu_tile_is_right_and_exactly_symmetric(runner, dtype, three_threads):
     for n in [*range(1, 22), 70]:
         for m in (4, 6, 17):
-            J, H, k1, k2, k3 = tensors = operands(7, n, m, dtype)
+            J, H, k1, k2, k3 = tensors = operands(11, n, m, dtype)
             assert_assembly("native", tensors)
             got = spatial_covariance(J, H, k1, k2, k3 + k3.mT, backend="native")
             assert torch.equal(got, got.mT)
