@@ -14,7 +14,7 @@ Array = NDArray[np.float64]
 
 # NGBoost solves a system of n(n + 3)/2 equations per row and round, which sets these caps.
 MAX_ROWS = 2000
-MAX_ROWS_WIDE = 1000
+MAX_ROWS_WIDE = 500
 WIDE = 20
 
 #: The name of the generated set.
