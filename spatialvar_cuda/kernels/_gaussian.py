@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 
 from . import _gaussian_launch as native
 from . import _gaussian_twin as twin
 from ._gaussian_faults import first_row, is_traced, raise_fault
 from ._gaussian_launch import Inputs
 from ._gaussian_twin import Parts
-from ._ops import define_op, needs_grad, tracing, transforming
+from ._ops import define_op, exporting, needs_grad, tracing, transforming
 
 _INPUTS = (
     "Tensor mean, Tensor target, Tensor? covariance, Tensor? k1, Tensor? jacobian_gram, "
@@ -52,7 +52,7 @@ def evaluate(
             return (_apply_eager((inputs, settings), *tensors),)
     # An exported graph keeps to PyTorch's own ops, so that it runs without this package.
     if is_compiling() and (
-        is_exporting() or op == "assemble" or (differentiated and op != "log_prob")
+        exporting() or op == "assemble" or (differentiated and op != "log_prob")
     ):
         return _run_twin(op, inputs, *settings)
     if not differentiated:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import _get_tracing_state, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 
 _LIBRARY = torch.library.Library("spatialvar", "FRAGMENT")
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str})
@@ -23,6 +23,11 @@ def tracing(*args: object) -> bool:
     return False
 
 
+def exporting() -> bool:
+    """Like ``is_exporting``, which in torch 2.11 is also true under ``torch.compile``."""
+    return torch.compiler._is_exporting_flag
+
+
 def transforming() -> bool:
     """Whether ``torch.func`` or forward-mode autodiff is active. Only the twins serve those."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
@@ -30,7 +35,7 @@ def transforming() -> bool:
 
 def needs_twin() -> bool:
     """As :func:`transforming`, or a program is being exported, to run without this package."""
-    return transforming() or is_exporting()
+    return transforming() or exporting()
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels._backend import Backend
-from ..kernels._ops import tracing
+from ..kernels._ops import exporting, tracing
 from ._autodiff import autodiff, survey
 from ._cache import canonical, memory_of
 from ._errors import ModelError, Unsupported
@@ -116,7 +116,7 @@ def taylor_terms(
 
     Without ``validate``, the values of ``x`` and ``input_covariance`` are trusted.
     """
-    if torch.compiler.is_exporting():
+    if exporting():
         problem = Problem.of(model, x, context, options.at)
         return exported_terms(problem, options, input_covariance, trace)
     run = torch.compiler.disable(_terms) if torch.compiler.is_compiling() else _terms

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules import module as hooks
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from ..kernels._ops import exporting
 from ._errors import ModelError
 from ._holdings import Holdings
 from ._shield import Shield
@@ -119,7 +120,7 @@ def sandbox(model: Model, on_entry: Callable[[nn.Module], None] | None = None) -
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
-        if "torch._dynamo" in sys.modules and not torch.compiler.is_exporting():
+        if "torch._dynamo" in sys.modules and not exporting():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         # cuDNN's convolutions round to TF32, and its recurrent kernels are opaque.
         switch_off("cudnn")

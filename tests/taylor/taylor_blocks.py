@@ -122,7 +122,7 @@ FUNCTIONS = {
     "prod": lambda x: grid(x).prod(1),
     "cumulative": lambda x: x.cumsum(1).sin() + x.cos().cumprod(1) * x.cummax(1).values,
     "logcumsumexp": lambda x: x.logcumsumexp(1),
-    "aminmax": lambda x: torch.mul(*grid(x).aminmax(dim=2)) + grid(x).nanmean(2),
+    "nanmean": lambda x: grid(x).sin().nanmean(2),
     "pairwise_distance": lambda x: F.pairwise_distance(grid(x), grid(x).sin()),
     "one_hot": lambda x: F.one_hot(x.argmax(1), WIDTH) * x.exp(),
     "polynomial": lambda x: (x[:, :3, None].relu() + 0.5) ** torch.arange(4.0, device=x.device),

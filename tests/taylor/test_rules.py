@@ -109,6 +109,12 @@ def test_the_oracle_agrees_with_finite_differences():
     assert_terms(oracle(model, x), finite_differences(model, x), 1e-5)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch cannot differentiate it yet")
+def test_aminmax():
+    model, x = Lambda(lambda x: torch.mul(*x.aminmax(dim=1))), torch.randn(3, 4).double()
+    assert_terms(sv.curvature(model, x), oracle(model, x))
+
+
 def test_hardsigmoid_which_torch_cannot_differentiate_twice():
     model = nn.Sequential(nn.Linear(2, 6), nn.Hardsigmoid(), nn.Linear(6, 2), nn.Tanh()).double()
     x = torch.randn(3, 2, dtype=torch.float64)

@@ -77,9 +77,11 @@ class Convolution(_Weighted):
         leading = tensor.shape[: tensor.ndim - len(self.shape) + 1]
         images = tensor.flatten(0, len(leading) - 1)
         images, weight = _channels_last(images), _channels_last(weight)
+        geometry = (self.stride, self.padding, self.dilation, transposed, extra, self.groups)
+        if not images.is_cuda:
+            return torch.convolution(images, weight, bias, *geometry).unflatten(0, leading)
         # The public functions let cuDNN round to TF32.
         cudnn = (False, torch.are_deterministic_algorithms_enabled(), True, False)
-        geometry = (self.stride, self.padding, self.dilation, transposed, extra, self.groups)
         return torch._convolution(images, weight, bias, *geometry, *cudnn).unflatten(0, leading)
 
     def forward(self, tensor: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
