@@ -102,7 +102,7 @@ class Results:
         planned = self.run.header["settings"]["trials"]
         if finished:
             mean = self.summary(case, method, part, score)[0]
-            text = f"{mean:.2f}" if abs(mean) < 1e4 else f"{mean:.1e}"
+            text = f"{mean:z.2f}" if abs(mean) < 1e4 else f"{mean:.1e}"
             text += f" [{finished} of {planned}]" if finished < planned else ""
         else:
             text = "diverged" if trials else "not run"

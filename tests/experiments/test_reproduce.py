@@ -86,6 +86,7 @@ def test_a_run_leaves_settings_seeds_versions_scores_and_a_plot(unbroken):
         assert (float(line["covariance_error"]) == 0) == (line["method"] == "truth")
     mean = np.mean([record["scores"]["train"]["cmae"] for record in spatial])
     assert f" {mean:.2f} |" in (unbroken / "report.md").read_text()
+    assert "-0.00" not in (unbroken / "report.md").read_text()
     assert (unbroken / "multivariate.png").read_bytes().startswith(b"\x89PNG")
 
 
