@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from tqdm import tqdm
@@ -66,7 +66,7 @@ def complete(run: Run, jobs: Sequence[Job]) -> dict[Key, Record] | None:
 
 
 def _do(job: Job, run: Run, done: dict[Key, Record], bar: tqdm) -> None:
-    end = min(bar.n + job.cost, bar.total)
+    end = min(bar.n + job.cost, cast(float, bar.total))
     records = job.work(lambda fraction: bar.update(min(fraction * job.cost, end - bar.n)))
     for key, data, record in zip(job.keys, job.data, records, strict=True):
         run.save(done.setdefault(key, {**key._asdict(), "data": data, **record}))

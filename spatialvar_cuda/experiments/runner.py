@@ -48,7 +48,8 @@ def settings_from(
     if args.seed + args.trials > 2**32:
         raise ExperimentError(f"--seed plus --trials must be at most 2**32, got {args.seed}.")
     values = {field.name: getattr(args, field.name) for field in fields(Settings)}
-    return Settings(**values | {"device": choose_device(args.device).type})
+    values["device"] = choose_device(args.device).type
+    return Settings(**values)
 
 
 def reproduce(

@@ -7,16 +7,17 @@ each trial's optimiser one flat tensor in place of dozens.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from functools import partial
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..training import Batches, Learner, Plateau, train
-from .networks import ResidualNetwork
+from .networks import ResidualBlock, ResidualNetwork
 
 
 class Stack(nn.Module):
@@ -43,7 +44,7 @@ class Stack(nn.Module):
         self.layers = nn.ParameterList(_by_layer(self.flat, layout))
         for layer, place in zip(self.layers, _by_layer(self.gradients, layout), strict=True):
             layer.register_post_accumulate_grad_hook(partial(_move_gradient, place))
-        self._stacked = dict(zip(layout, self.layers, strict=True))
+        self._stacked: dict[Tensor, Tensor] = dict(zip(layout, self.layers, strict=True))
         norms = [
             [m for network in trial for m in network.modules() if isinstance(m, nn.BatchNorm1d)]
             for trial in trials
@@ -79,7 +80,7 @@ class Stack(nn.Module):
             activation = network.activation
             z = linear(network.stem, x.mT)
             h = z + activation(z)
-            for block in network.blocks:
+            for block in cast(Iterable[ResidualBlock], network.blocks):
                 z = linear(block.second, activation(linear(block.first, h)))
                 h = h + activation(normalise(block.norm, z))
             outputs.append(linear(network.output, h).mT)

@@ -58,7 +58,7 @@ class Multivariate:
         mean = rng.uniform(-d, d, 2 * d)
         joint = d * random_correlation(2 * d, rng)
         yy, xy, xx = joint[:d, :d], joint[d:, :d], joint[d:, d:]
-        slope = np.linalg.solve(xx, xy).T
+        slope = np.linalg.solve(xx, xy).T.astype(np.float64, copy=False)
         noise = yy - slope @ xy + random_correlation(d, rng)
         return cls(mean[d:], xx, mean[:d], slope, (noise + noise.T) / 2)
 
