@@ -163,6 +163,9 @@ FUNCTIONS = {
     "upsample_linear": lambda x: F.interpolate(grid(x), 5, mode="linear").sin(),
     "pixel_shuffle": lambda x: F.pixel_shuffle(x.view(-1, 4, 1, 3), 2).flatten(1) * x,
     "attention": lambda x: F.scaled_dot_product_attention(grid(x), grid(x).sin(), grid(x)),
+    "masked_row": lambda x: F.scaled_dot_product_attention(
+        *[grid(x)] * 3, torch.ones(3, 3, dtype=torch.bool, device=x.device).tril(-1)
+    ),
     "causal": lambda x: F.scaled_dot_product_attention(*[grid(x)[:, None]] * 3, is_causal=True),
     "views_in_place": _write_through_views,
     "buffer": _fill_a_buffer,

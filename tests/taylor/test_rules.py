@@ -55,6 +55,18 @@ def test_random_graphs_match_the_oracle(seed):
         assert_terms(got, want)
 
 
+@pytest.mark.parametrize(
+    "name", ["MultiheadAttention", "LayerNorm_tokens", "outer", "broadcast", "Bilinear", "einsum"]
+)
+def test_products_too_large_for_the_cache(name, monkeypatch):
+    monkeypatch.setattr("spatialvar_cuda.taylor.rules._product._CACHED_NUMBERS", 0)
+    block, x = shaken(stage(name, 2)).double(), torch.randn(3, WIDTH, dtype=torch.float64)
+    for model in (block, nn.Sequential(nn.Tanh(), block, nn.Tanh())):
+        want = oracle(model, x)
+        for got in every_plan(model, x, strategy="sweep"):
+            assert_terms(got, want)
+
+
 def random_mlp(pick, m, n):
     layers, width = [], m
     for _ in range(pick.randint(1, 4)):

@@ -108,7 +108,8 @@ class Curved(Node):
 
     def contraction_cost(self, lanes: int, outputs: int) -> tuple[int, int]:
         """The multiply-adds of ``contract`` and the numbers that it stores, per sample."""
-        raise NotImplementedError
+        pairs = lanes * (lanes + 1) // 2
+        return (1 + self.crossed) * self.units * outputs * pairs, 2 * outputs * pairs
 
 
 class Source(Node):

@@ -82,10 +82,6 @@ class Elementwise(Curved):
         ]
         return sum(shares[1:], shares[0])
 
-    def contraction_cost(self, lanes: int, outputs: int) -> tuple[int, int]:
-        pairs = lanes * (lanes + 1) // 2
-        return (1 + self.crossed) * self.units * outputs * pairs, 2 * outputs * pairs
-
 
 def _dense(lanes: Lanes | None) -> Tensor:
     assert lanes is not None

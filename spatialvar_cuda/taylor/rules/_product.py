@@ -1,6 +1,5 @@
 """The rule for matrix products, dot products and products that broadcast."""
 
-import itertools
 import math
 import string
 from collections.abc import Sequence
@@ -103,11 +102,8 @@ class Product(Curved):
             pairwise = _fold("XZ,YZ->ZXY", both[0], both[1], self.shape)
             return _fold("IZ,ZXY->ZIXY", given, pairwise, None)
         factors = given, both[1 - last], both[last]
-        rows = max(1, _CACHED_NUMBERS // costs[last][1])
-        if not (known and given.is_cpu and rows < batch):
-            return _chained(*factors)
-        parts = [f.split(rows, 1) if f.shape[1] > 1 else itertools.repeat(f) for f in factors]
-        return torch.cat(list(map(_chained, *parts)))
+        large = known and given.is_cpu and batch * costs[last][1] > _CACHED_NUMBERS
+        return _by_output(*factors) if large else _chained(*factors)
 
 
 def _chained(cotangents: Tensor, first: Tensor, last: Tensor) -> Tensor:
@@ -120,6 +116,28 @@ def _chained(cotangents: Tensor, first: Tensor, last: Tensor) -> Tensor:
     rows = pulled.reshape(pulled.shape[0], size, outputs * lanes).mT
     columns = last.reshape(*last.shape[:2], size).permute(1, 2, 0)
     return (rows @ columns).unflatten(1, (outputs, lanes))
+
+
+def _by_output(cotangents: Tensor, first: Tensor, last: Tensor) -> Tensor:
+    """The transpose of ``_chained``, one output at a time, so that no product has to be copied."""
+    axes = range(2, last.ndim)
+    inner = [axis for axis in axes if last.shape[axis] == 1]
+    left = [axis for axis in axes if first.shape[axis] == 1 and axis not in inner]
+    right = [axis for axis in axes if cotangents.shape[axis] == 1 and axis not in inner + left]
+    common = [axis for axis in axes if axis not in inner + left + right]
+    full = torch.broadcast_shapes(*(stack.shape[1:] for stack in (cotangents, first, last)))
+    batch, lanes = full[0], len(first)
+
+    def arranged(stack: Tensor, missing: list[int], *groups: list[int]) -> Tensor:
+        sizes = [1 if axis in missing else size for axis, size in enumerate(full, 1)]
+        stack = stack.expand(-1, *sizes)
+        shape = [math.prod(stack.shape[axis] for axis in group) for group in groups]
+        return stack.permute(*sum(groups, missing)).reshape(shape)
+
+    weights = arranged(cotangents, right, [0], [1, *common], left, inner)
+    columns = arranged(first, left, [1, *common], inner, [*right, 0])
+    rows = arranged(last, inner, [1], [0], common + left + right)
+    return torch.stack([rows @ (one @ columns).view(batch, -1, lanes) for one in weights], 1)
 
 
 def _both(tangents: Tangents) -> tuple[Tensor, Tensor]:

@@ -27,6 +27,7 @@ from ._shapes import (
     reshape,
     with_rank,
 )
+from ._softmax import Softmax
 
 Named = dict[str, Any]
 Builder = Callable[[OpOverload, Named, Tensor], Node | None]
@@ -125,6 +126,15 @@ def _sum(op: OpOverload, named: Named, result: Tensor) -> Node | None:
         if source.is_product or (squares and len(source.inputs) == 1):
             source = Product(source.inputs[0], source.inputs[-1], shape)
     return reshape(Sum(source, shape, scale), result.shape)
+
+
+@_rule("_softmax", "_safe_softmax")
+def _softmax(op: OpOverload, named: Named, result: Tensor) -> Node | None:
+    source = named["self"]
+    # One row is left to its decomposition, which the fused executor can run.
+    if source.live and result.ndim and result.shape[named["dim"]] < source.size:
+        return Softmax(op, source, named["dim"])
+    return None
 
 
 @_rule("gather")
