@@ -1,6 +1,7 @@
 """Carries out a plan."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -21,7 +22,10 @@ def execute(
     if plan.fused is not None:
         return _run_fused(plan, arguments, seed, options, trace)
     tensors = program.tensors(arguments)
-    return run_passes(program, plan, tensors, len(arguments[0]), seed, options, trace)
+    # Even under no_grad, autograd's bookkeeping is a good part of the time of a small op.
+    needed = torch.is_grad_enabled() or program.section.uses_autograd
+    with nullcontext() if needed else torch._C._AutoDispatchBelowADInplaceOrView():
+        return run_passes(program, plan, tensors, len(arguments[0]), seed, options, trace)
 
 
 def _run_fused(

@@ -63,6 +63,7 @@ class Section:
         self.curved = [node for node in self.nodes if isinstance(node, Curved) and node.curved]
         if start in self.curved:
             self.curved.remove(start)
+        self.uses_autograd = any(node.uses_autograd for node in self.nodes)
 
     @cached_property
     def feeding(self) -> list[Node]:

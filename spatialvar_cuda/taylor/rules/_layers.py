@@ -108,6 +108,8 @@ class Mapped(Node):
     one tensor argument and treats axis 0 as a batch, which spares ``vmap``.
     """
 
+    uses_autograd = True
+
     def __init__(
         self, template: Template, operands: Sequence[str], batched: bool, result: Tensor
     ) -> None:

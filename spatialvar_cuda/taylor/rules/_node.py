@@ -46,6 +46,7 @@ class Node:
 
     affine = False  # its linear map is the same for all samples
     curved = False  # it has a second derivative
+    uses_autograd = False  # its rule calls torch.func.vjp
     moves_data = True  # pushing lanes through it reads and writes them
     work = 0  # multiply-adds per lane
     scratch = 0  # numbers per lane that its op needs while it runs

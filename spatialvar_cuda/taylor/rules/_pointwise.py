@@ -131,6 +131,9 @@ class Pointwise(Elementwise):
         is_sum = name in ("add", "sub", "rsub", "neg")
         scaled = name in AFFINE and all(node.live or node.constant for node in self.inputs)
         self.affine = is_sum or (scaled and not self.curved)
+        self._is_activation = name in CURVED and self.moving == [0] and template.names[0] == "self"
+        self._formula = AFFINE.get(name) or PIECEWISE.get(name)
+        self.uses_autograd = not (self._is_activation or self._formula)
         self.moves_data = count > 1 or not self.affine
         self.kept = 0 if self.affine else count * self.size + self.curved * self.units
 
@@ -140,11 +143,11 @@ class Pointwise(Elementwise):
     def linearize(self, inputs: Sequence[Tensor], value: Tensor) -> Partials:
         named = self.template.fill(inputs)
         like = value.new_empty(value.shape[0], 0)
-        if self.name in CURVED and self.moving == [0] and self.template.names[0] == "self":
+        if self._is_activation:
             slope, bend = CURVED[self.name](value, *named.values())
             return Partials({0: slope}, [(0, 0, bend)], like)
-        if (formula := AFFINE.get(self.name) or PIECEWISE.get(self.name)) is not None:
-            by_name = dict(zip(named, formula(value, *named.values()), strict=False))
+        if self._formula is not None:
+            by_name = dict(zip(named, self._formula(value, *named.values()), strict=False))
             first = {k: _cast(by_name[self.template.names[k]], like) for k in self.moving}
             return Partials(first, [(0, 1, 2.0)] * self.is_product, like)
         return self._by_autograd(inputs, value, like)

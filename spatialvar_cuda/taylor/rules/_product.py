@@ -1,5 +1,6 @@
 """The rule for matrix products, dot products and products that broadcast."""
 
+import functools
 import math
 import string
 from collections.abc import Sequence
@@ -148,9 +149,15 @@ def _both(tangents: Tangents) -> tuple[Tensor, Tensor]:
 
 def _fold(leading: str, left: Tensor, right: Tensor, shape: Shape | None) -> Tensor:
     """``left * right``, summed down to ``shape``. ``leading`` is the einsum of the front axes."""
+    equation, front = _equation(leading, left.ndim, shape)
+    result = torch._VF.einsum(equation, (left, right))  # type: ignore[attr-defined]
+    return result.reshape(result.shape[:front] + (shape or ()))
+
+
+@functools.lru_cache(maxsize=1024)
+def _equation(leading: str, rank: int, shape: Shape | None) -> tuple[str, int]:
     operands, out = leading.split("->")
     first, second = operands.split(",")
-    axes = string.ascii_lowercase[: left.ndim - len(first)]
+    axes = string.ascii_lowercase[: rank - len(first)]
     kept = "".join(axis for axis, size in zip(axes, shape or (), strict=False) if size != 1)
-    result = torch.einsum(f"{first}{axes},{second}{axes}->{out}{kept}", left, right)
-    return result.reshape(*result.shape[: len(out)], *(shape or ()))
+    return f"{first}{axes},{second}{axes}->{out}{kept}", len(out)

@@ -96,7 +96,7 @@ class Slice(Rearrange):
 
     def value(self, tensor: Tensor) -> Tensor:  # type: ignore[override]
         span = self.span
-        return torch.ops.aten.slice(tensor, self.axis, span.start, span.stop, span.step)
+        return torch.ops.aten.slice.Tensor(tensor, self.axis, span.start, span.stop, span.step)
 
     def transpose(self, tensor: Tensor) -> Tensor:
         whole = tensor.new_zeros(*_leading(tensor, self), *self.source.shape)
