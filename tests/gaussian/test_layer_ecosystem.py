@@ -139,6 +139,7 @@ def test_export_save_and_load():
     layer, x, y = trained()
     batch = torch.export.Dim("batch")
     program = torch.export.export(layer.eval(), (x,), dynamic_shapes=({0: batch},))
+    assert "ops.spatialvar" not in program.graph_module.code
     file = io.BytesIO()
     torch.export.save(program, file)
     file.seek(0)
