@@ -1,6 +1,7 @@
 """Rules that users add: an equivalent of an op, a module class or an autograd Function."""
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -63,7 +64,7 @@ def substituted_functions() -> Iterator[None]:
         def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
             if cls is function and threading.get_ident() == thread:
                 return equivalent(*args, **kwargs)
-            return original(cls, *args, **kwargs)
+            return original.__get__(None, cls)(*args, **kwargs)
 
         return classmethod(apply)
 
@@ -74,5 +75,5 @@ def substituted_functions() -> Iterator[None]:
                     stack.callback(setattr, target, "apply", vars(target)["apply"])
                 else:
                     stack.callback(delattr, target, "apply")
-                target.apply = redirect(target, target.apply.__func__, equivalent)
+                target.apply = redirect(target, inspect.getattr_static(target, "apply"), equivalent)
         yield
