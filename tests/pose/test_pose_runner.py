@@ -111,7 +111,17 @@ def test_kill_and_resume_equals_an_unbroken_run(finished, toy_data, tmp_path):
         assert records(tmp_path)["spatial"][field] == records(finished)["spatial"][field]
 
 
-def test_two_ranks_average_the_shards_gradients_and_finish_a_run(toy_data, tmp_path):
+@pytest.fixture
+def one_thread(monkeypatch):
+    """Here and in child processes, so that both add up their sums in the same order."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_two_ranks_average_the_shards_gradients_and_finish_a_run(toy_data, tmp_path, one_thread):
     out = tmp_path / "out"
     words = options(toy_data, out, "--preset paper --sets lsp --held-out --methods spatial")
     torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
