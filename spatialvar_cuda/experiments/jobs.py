@@ -110,6 +110,9 @@ def _process_group(ranks: int) -> Iterator[None]:
     dist.init_process_group("gloo", timeout=timedelta(days=30))  # ranks finish hours apart
     try:
         yield
+        # Gloo's threads need the GIL to free the last gather's tensors. If Python exits first,
+        # the rank aborts, and torchrun kills rank 0 before it has written the report.
+        dist.barrier()
     finally:
         dist.destroy_process_group()
 

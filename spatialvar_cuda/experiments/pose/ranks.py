@@ -34,6 +34,8 @@ class Ranks:
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         try:
             yield ranks
+            if ranks.count > 1:
+                dist.barrier()  # so that no rank exits while a collective is still being freed
         finally:
             if ranks.count > 1:
                 dist.destroy_process_group()
