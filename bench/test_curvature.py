@@ -9,7 +9,8 @@ import workloads
 from harness import Contender, Target, nudger
 
 import spatialvar_cuda as sv
-from spatialvar_cuda.taylor import _api, _planner
+from spatialvar_cuda.taylor import api as _api
+from spatialvar_cuda.taylor.run import planner as _planner
 
 MODELS = {
     "cnn": workloads.CNN,

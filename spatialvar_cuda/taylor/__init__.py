@@ -1,11 +1,11 @@
 """The curvature engine: both terms of any model. docs/architecture.md is the map."""
 
-from ._api import Curvature, curvature, explain, taylor_terms
-from ._explain import Explanation
 from ._options import Options
-from ._sandbox import capture_point, evaluating
-from ._terms import Terms
-from ._user_rules import register_rule
+from .api import Curvature, curvature, explain, taylor_terms
+from .capture.sandbox import capture_point, evaluating
+from .capture.user_rules import register_rule
+from .explanation import Explanation
+from .run.terms import Terms
 
 __all__ = [
     "Curvature",

@@ -6,12 +6,12 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from spatialvar_cuda.taylor._cache import memory_of
-from spatialvar_cuda.taylor._execute import execute
 from spatialvar_cuda.taylor._options import Options
-from spatialvar_cuda.taylor._planner import Job, candidates
-from spatialvar_cuda.taylor._problem import Problem
-from spatialvar_cuda.taylor._seed import Seed
+from spatialvar_cuda.taylor.capture.cache import memory_of
+from spatialvar_cuda.taylor.capture.problem import Problem
+from spatialvar_cuda.taylor.run.execute import execute
+from spatialvar_cuda.taylor.run.planner import Job, candidates
+from spatialvar_cuda.taylor.run.seed import Seed
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4}
 

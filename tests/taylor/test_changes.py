@@ -149,7 +149,7 @@ def test_a_function_made_for_each_call_is_recorded_once(monkeypatch):
     body, x = mlp(3, 2), torch.randn(3, 3, dtype=torch.float64)
     for gain in (1, 1, 1, 2, 2):
         assert_terms(terms(body, gain), oracle(lambda x, gain=gain: body(x * gain), x))
-    monkeypatch.setattr("spatialvar_cuda.taylor._cache.record", None)
+    monkeypatch.setattr("spatialvar_cuda.taylor.capture.cache.record", None)
     terms(body, 2)
 
 

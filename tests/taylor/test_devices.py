@@ -7,12 +7,12 @@ from taylor_oracle import assert_terms, every_plan, oracle
 from torch import nn
 
 import spatialvar_cuda as sv
-from spatialvar_cuda.taylor._execute import execute
 from spatialvar_cuda.taylor._options import Options
-from spatialvar_cuda.taylor._planner import Job, candidates
-from spatialvar_cuda.taylor._problem import Problem
-from spatialvar_cuda.taylor._record import record
-from spatialvar_cuda.taylor._seed import Seed
+from spatialvar_cuda.taylor.capture.problem import Problem
+from spatialvar_cuda.taylor.capture.record import record
+from spatialvar_cuda.taylor.run.execute import execute
+from spatialvar_cuda.taylor.run.planner import Job, candidates
+from spatialvar_cuda.taylor.run.seed import Seed
 
 KINDS = ["BatchNorm1d", "Conv2d", "MaxPool2d", "TransformerEncoderLayer", "buffer", "index"]
 

@@ -15,8 +15,8 @@ from torch import nn
 from torch.nn.utils import prune
 
 import spatialvar_cuda as sv
-from spatialvar_cuda.taylor._problem import Problem
-from spatialvar_cuda.taylor._record import record
+from spatialvar_cuda.taylor.capture.problem import Problem
+from spatialvar_cuda.taylor.capture.record import record
 
 pytestmark = pytest.mark.filterwarnings("error:spatialvar_cuda is using its exact but slow path")
 every_strategy = pytest.mark.parametrize("strategy", ["auto", "jets", "sweep", "autodiff"])

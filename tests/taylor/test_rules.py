@@ -9,7 +9,7 @@ from taylor_oracle import TOLERANCE, assert_terms, every_plan, finite_difference
 from torch import nn
 
 import spatialvar_cuda as sv
-from spatialvar_cuda.taylor.rules import _product
+from spatialvar_cuda.taylor.graph.rules import product as _product
 
 pytestmark = pytest.mark.filterwarnings("error:spatialvar_cuda is using its exact but slow path")
 
@@ -59,7 +59,7 @@ def test_random_graphs_match_the_oracle(seed):
     "name", ["MultiheadAttention", "LayerNorm_tokens", "outer", "broadcast", "Bilinear", "einsum"]
 )
 def test_products_too_large_for_the_cache(name, monkeypatch):
-    monkeypatch.setattr("spatialvar_cuda.taylor.rules._product._CACHED_NUMBERS", 0)
+    monkeypatch.setattr("spatialvar_cuda.taylor.graph.rules.product._CACHED_NUMBERS", 0)
     block, x = shaken(stage(name, 2)).double(), torch.randn(3, WIDTH, dtype=torch.float64)
     for model in (block, nn.Sequential(nn.Tanh(), block, nn.Tanh())):
         want = oracle(model, x)

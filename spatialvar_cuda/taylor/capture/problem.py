@@ -1,0 +1,127 @@
+"""A model with its inputs, as a function of the point of expansion."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from .sandbox import Model, capture_point, submodules, unwrap
+
+
+@dataclass
+class Problem:
+    """``arguments`` holds ``x`` and then the leaves of the context, which ``structure`` nests.
+
+    ``per_sample`` marks the tensors among them that have one row per sample. Any arguments after
+    those are for a recording alone: see ``Frontier``.
+    """
+
+    model: Model
+    at: str | None
+    arguments: list[Any]
+    per_sample: tuple[bool, ...]
+    structure: Any
+
+    @classmethod
+    def of(cls, model: Model, x: Tensor, context: tuple[Any, ...], at: str | None) -> "Problem":
+        """Check the caller's arguments."""
+        if not callable(model):
+            raise TypeError(f"model must be a module or a function, got {type(model).__name__}.")
+        if not isinstance(x, Tensor):
+            raise TypeError(f"x must be a torch.Tensor, got {type(x).__name__}.")
+        if x.ndim == 0 or 0 in x.shape[1:]:
+            raise ValueError(
+                f"x must have shape (B, ...) with at least one input, got {tuple(x.shape)}."
+            )
+        if at is None and not x.is_floating_point():
+            raise TypeError(
+                f"x must have a floating-point dtype, got {x.dtype}. If it holds indices, pass "
+                "at= to expand around the output of their embedding."
+            )
+        model = unwrap(model)
+        if x.is_floating_point() and x.element_size() < 4:  # autocast may have made it so
+            weights = (p for module in submodules(model)[:1] for p in module.parameters())
+            weight = next(filter(torch.is_floating_point, weights), None)
+            if weight is not None:
+                x = x.to(weight.dtype)
+            elif torch.is_autocast_enabled(x.device.type):
+                x = x.float()
+        if not context:
+            return cls(model, at, [x], (True,), None)
+        leaves, structure = tree_flatten(context)
+        per_sample = [
+            isinstance(v, Tensor) and v.layout is torch.strided and v.shape[:1] == x.shape[:1]
+            for v in leaves
+        ]
+        return cls(model, at, [x, *leaves], (True, *per_sample), structure)
+
+    @property
+    def x(self) -> Tensor:
+        return self.arguments[0]
+
+    def map_rows(self, function: Callable[[Tensor], Tensor]) -> "Problem":
+        """The same problem with ``function`` applied to every per-sample tensor."""
+        pairs = zip(self.arguments, self.per_sample, strict=True)
+        arguments = [function(value) if per_sample else value for value, per_sample in pairs]
+        return replace(self, arguments=arguments)
+
+    def rows(self, rows: slice | Tensor) -> "Problem":
+        return self.map_rows(lambda value: value[rows])
+
+    def first_sample(self) -> "Problem":
+        """Copies of the first row, or zeros if there is none, that autograd follows."""
+
+        def copy(value: Any, per_sample: bool) -> Any:
+            if not isinstance(value, Tensor) or value.layout is not torch.strided:
+                return value
+            if per_sample:
+                empty = is_fake(value) or not value.shape[0]
+                value = value.new_zeros(1, *value.shape[1:]) if empty else value[:1]
+            value = value.detach().clone(memory_format=torch.contiguous_format)
+            return value.requires_grad_(value.is_floating_point())
+
+        return replace(self, arguments=list(map(copy, self.arguments, self.per_sample)))
+
+    def run(self, swap: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """Call the model with ``swap(point)`` for the point. Returns that, and the mean."""
+        # The model gets copies, since it may work in place.
+        given = self.arguments[
+            : 1 + (self.structure.num_leaves if self.structure is not None else 0)
+        ]
+        x, *leaves = (v.clone() if isinstance(v, Tensor) else v for v in given)
+        context = tree_unflatten(leaves, self.structure) if self.structure is not None else ()
+        if self.at is None:
+            point = swap(x)
+            output = self.model(point.clone(), *context)
+        else:
+            with capture_point(self.model, self.at, swap) as seen:
+                output = self.model(x, *context)
+            point = seen.point
+        mean = output[0] if isinstance(output, tuple | list) and output else output
+        if not isinstance(mean, Tensor) or not mean.is_floating_point():
+            found = mean.dtype if isinstance(mean, Tensor) else type(mean).__name__
+            raise TypeError(
+                f"model must return a floating-point tensor or (mean, *extras), got {found}."
+            )
+        rows = x.shape[0]
+        for name, value in (("The model's output", mean), (f"The output of {self.at!r}", point)):
+            # A model that ends in squeeze() drops the batch axis of a single sample.
+            if rows != 1 and value.shape[:1] != (rows,):
+                raise ValueError(
+                    f"{name} must have shape (B, ...) with B = {rows}, got {tuple(value.shape)}."
+                )
+        return point, mean
+
+    def mean(self, swap: Callable[[Tensor], Tensor] = lambda point: point) -> Tensor:
+        """The model's output, ``(B, n)``, for ``B`` of at least 1."""
+        try:
+            with torch.no_grad():
+                mean = self.run(swap)[1]
+        except RuntimeError:  # the model may use autograd itself
+            with torch.enable_grad():
+                mean = self.run(lambda point: swap(point).detach().requires_grad_())[1]
+        return mean.detach().reshape(len(self.x), -1)

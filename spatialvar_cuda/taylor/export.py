@@ -1,0 +1,57 @@
+"""The terms under ``torch.export``, as plain ATen ops on a batch of any size."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ._options import Options
+from .capture.problem import Problem
+from .capture.record import record
+from .errors import ModelError, Unsupported
+from .run.execute import run_passes
+from .run.planner import Job, plan
+from .run.seed import Seed
+from .run.terms import Terms
+
+_TYPICAL_BATCH = 32
+
+
+def exported_terms(
+    problem: Problem, options: Options, covariance: Tensor | None, trace: bool
+) -> Terms:
+    """Record and replay out of the exporter's sight, then show it the ops of that replay.
+
+    Some rules use ``torch.func``, which the exporter cannot follow and ``make_fx`` can.
+    """
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x = problem.x
+    try:
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            program = record(problem)
+    except Unsupported as obstacle:
+        raise ModelError(f"This model's terms cannot be exported because {obstacle}.") from obstacle
+    strategy = "auto" if options.strategy == "autodiff" else options.strategy
+    options = dataclasses.replace(options, strategy=strategy, backend="torch")
+    seed = Seed.of(covariance, program.point.size, x, program.dtype)
+    best = plan(program, options, Job(_TYPICAL_BATCH, x.device, 1, False, False, True))
+
+    # Real tensors stay constants, or make_fx would give them symbolic sizes.
+    given = [seed.scale, seed.factor, *program.tensors(problem.arguments)]
+    inputs = [tensor if is_fake(tensor) else None for tensor in given]
+
+    def replay(*traced: Tensor | None) -> tuple:
+        tensors: list[Any] = [a if b is None else b for a, b in zip(given, traced, strict=True)]
+        start = Seed(seed.size, *tensors[:2])
+        return tuple(run_passes(program, best, tensors[2:], None, start, options, trace))
+
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+        graph = make_fx(replay, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*inputs)
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    first, second, traces = graph(*inputs)
+    return Terms(first.detach(), second.detach(), None if traces is None else traces.detach())

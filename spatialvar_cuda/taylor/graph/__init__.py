@@ -1,0 +1,1 @@
+"""A recorded model, and the derivatives of each of its ops."""
