@@ -15,7 +15,8 @@ from typing import Any
 
 import torch
 
-from spatialvar_cuda.kernels import _dense, _native
+from spatialvar_cuda.kernels import _native
+from spatialvar_cuda.kernels._fused import executor as _dense
 
 _PROC = Path("/proc/self")
 

@@ -21,9 +21,9 @@ from ._arguments import (
     reads_values,
 )
 from ._moments import Moments
-from .kernels._gaussian import evaluate
-from .kernels._gaussian_faults import first_row, refuse_infinite_targets, refuse_values
-from .kernels._gaussian_twin import LOG_2PI, Parts, poison, summands
+from .kernels._gaussian.faults import first_row, refuse_infinite_targets, refuse_values
+from .kernels._gaussian.op import evaluate
+from .kernels._gaussian.twin import LOG_2PI, Parts, poison, summands
 
 # Two values of a known target agree if they differ by no more than float32 rounding explains.
 _AGREEMENT = 1e-5

@@ -21,7 +21,7 @@ from ._model import (
 )
 from ._precision import WideBuffers
 from ._statistics import centre_and_spread
-from .kernels._gaussian_faults import refuse_infinite_targets, refuse_values
+from .kernels._gaussian.faults import refuse_infinite_targets, refuse_values
 from .taylor import Options, evaluating, taylor_terms
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ._arguments import Reduction, as_mean, check_reduction, per_row, read_targets, reads_values
 from ._gaussian import Gaussian, as_gaussian
-from .kernels._gaussian_faults import refuse_infinite_targets, refuse_values
-from .kernels._gaussian_twin import LOG_2PI, poison
+from .kernels._gaussian.faults import refuse_infinite_targets, refuse_values
+from .kernels._gaussian.twin import LOG_2PI, poison
 
 
 def gaussian_nll(

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from ._arguments import Reduction, check_group_size, check_reduction, is_plain, is_plain_pair
 from ._gaussian import Gaussian, as_gaussian
-from .kernels._gaussian import evaluate
-from .kernels._gaussian_twin import Parts
+from .kernels._gaussian.op import evaluate
+from .kernels._gaussian.twin import Parts
 
 _OPS = {"none": "cmae_rows", "sum": "cmae_sum", "mean": "cmae_mean"}
 

@@ -7,7 +7,7 @@ from torch.utils import _pytree as pytree
 
 from ._gaussian import Gaussian, _build
 from ._moments import Moments
-from .kernels._gaussian_twin import Parts
+from .kernels._gaussian.twin import Parts
 
 # The context is saved with an exported program, as JSON.
 _FORMAT = 1

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .._gaussian import Gaussian
-from ..kernels._gaussian_twin import LOG_2PI
+from ..kernels._gaussian.twin import LOG_2PI
 
 METHODS = ("mse", "diagonal", "nll", "beta_nll", "faithful", "spatial")
 

@@ -1,9 +1,9 @@
 """Fused kernels, each with a plain PyTorch twin. See docs/kernels.md."""
 
 from ._backend import Backend, Choice, choose_backend
-from ._contraction import contraction
-from ._gram import gram, hessian_gram, jacobian_gram, spatial_covariance
-from ._jet import jet_activation
+from ._contraction.op import contraction
+from ._gram.function import gram, hessian_gram, jacobian_gram, spatial_covariance
+from ._jet.op import jet_activation
 
 __all__ = [
     "Backend",

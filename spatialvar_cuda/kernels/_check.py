@@ -1,6 +1,6 @@
 """Compares kernels with their twins, for ``spatialvar doctor`` and the tests.
 
-A kernel family joins with a module ``_<family>_checks.py`` in this package, whose
+A kernel family joins with a ``checks.py`` in its folder, whose
 ``checks(device, dtype)`` yields :class:`Check` objects.
 """
 
@@ -27,9 +27,9 @@ class Check(NamedTuple):
 
 
 def all_checks(device: torch.device, dtype: torch.dtype) -> Iterator[Check]:
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        if module.name.endswith("_checks"):
-            family = importlib.import_module(f".{module.name}", __package__)
+    for module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}."):
+        if module.name.endswith("checks"):
+            family = importlib.import_module(module.name)
             yield from family.checks(device, dtype)
 
 

@@ -6,12 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from . import _gram_ops, _tiles
+from . import _tiles
 from ._backend import Backend
 from ._check import Check
-from ._contraction import contraction
-from ._gram import gram, spatial_covariance
-from ._jet import jet_activation
+from ._contraction.op import contraction
+from ._gram import op as _gram_ops
+from ._gram.function import gram, spatial_covariance
+from ._jet.op import jet_activation
 
 _BOTH: tuple[Backend, ...] = ("native", "triton")
 

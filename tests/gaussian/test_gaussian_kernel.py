@@ -7,12 +7,12 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
-from spatialvar_cuda.kernels import _gaussian_twin as twin
 from spatialvar_cuda.kernels import _native
-from spatialvar_cuda.kernels._gaussian import evaluate
-from spatialvar_cuda.kernels._gaussian_checks import example
-from spatialvar_cuda.kernels._gaussian_launch import OPS
-from spatialvar_cuda.kernels._gaussian_twin import Parts
+from spatialvar_cuda.kernels._gaussian import twin
+from spatialvar_cuda.kernels._gaussian.checks import example
+from spatialvar_cuda.kernels._gaussian.launch import OPS
+from spatialvar_cuda.kernels._gaussian.op import evaluate
+from spatialvar_cuda.kernels._gaussian.twin import Parts
 
 CPU = torch.device("cpu")
 TOLERANCE = {torch.float32: 1e-6, torch.float64: 1e-10}

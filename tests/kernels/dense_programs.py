@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from spatialvar_cuda.kernels._dense import DENSE_FUNCTIONS, DenseProgram, Instruction
+from spatialvar_cuda.kernels._fused.executor import DENSE_FUNCTIONS, DenseProgram, Instruction
 
 NEEDS_POSITIVE = ("log", "sqrt", "rsqrt", "reciprocal")
 SCALARS = {

@@ -10,9 +10,11 @@ import pytest
 import torch
 from dense_programs import NEEDS_POSITIVE, SCALARS, Builder, random_program
 
-from spatialvar_cuda.kernels import _dense, _dense_twin, _native
+from spatialvar_cuda.kernels import _native
 from spatialvar_cuda.kernels._check import TOLERANCE
-from spatialvar_cuda.kernels._dense import DENSE_FUNCTIONS, DenseProgram, Instruction
+from spatialvar_cuda.kernels._fused import executor as _dense
+from spatialvar_cuda.kernels._fused import twin as _dense_twin
+from spatialvar_cuda.kernels._fused.executor import DENSE_FUNCTIONS, DenseProgram, Instruction
 
 STRATEGIES = ("jets", "sweep")
 TARGETS = [name for name in _native.CPU_TARGETS if name in _native.extension().targets]

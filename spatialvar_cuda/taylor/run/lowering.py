@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels._dense import DENSE_FUNCTIONS, DenseProgram, Instruction
+from ...kernels._fused.executor import DENSE_FUNCTIONS, DenseProgram, Instruction
 from ..graph.nodes import Call, Detach, Node, Point, Source, Template
 from ..graph.program import Program, ancestors, widen
 from ..graph.rules.layers import Linear

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from . import _dense_twin
-from ._backend import Backend
-from ._check import Check
-from ._dense import DenseProgram, Instruction
+from .._backend import Backend
+from .._check import Check
+from . import twin as _dense_twin
+from .executor import DenseProgram, Instruction
 
 
 def checks(device: torch.device, dtype: torch.dtype) -> Iterator[Check]:

@@ -7,11 +7,11 @@ this file's, which is why it avoids views and passes sizes one by one.
 import torch
 from torch import Tensor
 
-from . import _twins
-from ._backend import Backend, choose_backend
-from ._native import SUFFIX, address, launch
-from ._operands import check_like
-from ._ops import define_op
+from .. import _twins
+from .._backend import Backend, choose_backend
+from .._native import SUFFIX, address, launch
+from .._operands import check_like
+from .._ops import define_op
 
 CUDA_ROWS = 56  # its float64 sums and staged columns take 40 KB; every GPU gives a block 48
 CPU_ROWS = 512  # bounds each thread's float64 sums at 2 MB
@@ -54,7 +54,7 @@ def _gram(rows: Tensor, wide: bool, backend: str) -> Tensor:
         return _twins.gram(rows).to(torch.float64 if wide else rows.dtype)
     out = rows.new_empty(batch, n, n, dtype=torch.float64) if wide else rows.new_empty(batch, n, n)
     if chosen == "triton":
-        from ._triton_launch import launch_gram
+        from .._triton_launch import launch_gram
 
         launch_gram(out, rows.flatten(2))
     else:
@@ -79,7 +79,7 @@ def _assembly(x: Tensor, y: Tensor, k1: Tensor, k2: Tensor, k3: Tensor, backend:
         return _twins.assembly(x, y, k1, k2, k3).contiguous()
     out = x.new_empty(batch, n, n)
     if chosen == "triton":
-        from ._triton_launch import launch_gram
+        from .._triton_launch import launch_gram
 
         launch_gram(out, y.flatten(2), (x.flatten(2), k1, k2, k3))
     else:
@@ -119,7 +119,7 @@ def _gram_backward(
     grad_rows = rows.new_empty(*contiguous.shape) if for_rows else None
     grad_scale = rows.new_empty(batch) if for_scale else None
     if chosen == "triton":
-        from ._triton_launch import launch_gram_backward
+        from .._triton_launch import launch_gram_backward
 
         launch_gram_backward(grad, rows.flatten(2), scale, grad_rows, grad_scale)
     else:

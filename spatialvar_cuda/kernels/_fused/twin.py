@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.func import jacrev, vmap
 
-from ._dense import DenseProgram
-from ._dense_instructions import ABSENT, Instruction
+from .executor import DenseProgram
+from .instructions import ABSENT, Instruction
 
 
 def evaluate(program: DenseProgram, x: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:

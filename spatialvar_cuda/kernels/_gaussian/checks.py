@@ -7,11 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ._backend import Backend
-from ._check import Check
-from ._gaussian import evaluate
-from ._gaussian_launch import OPS
-from ._gaussian_twin import Parts
+from .._backend import Backend
+from .._check import Check
+from .launch import OPS
+from .op import evaluate
+from .twin import Parts
 
 
 def example(

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import _native
-from ._dense_plan import Arena, Hessian, Op, Plan
+from .. import _native
+from .plan import Arena, Hessian, Op, Plan
 
 # Cycles for each unit of work. A least-squares fit to 373 timings of random networks on one core of
 # an AMD EPYC with AVX2; four in five were within 8%.

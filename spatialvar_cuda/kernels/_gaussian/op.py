@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from . import _gaussian_launch as native
-from . import _gaussian_twin as twin
-from ._gaussian_faults import first_row, is_traced, raise_fault
-from ._gaussian_launch import Inputs
-from ._gaussian_twin import Parts
-from ._ops import define_op, exporting, needs_grad, tracing, transforming
+from .._ops import define_op, exporting, needs_grad, tracing, transforming
+from . import launch as native
+from . import twin
+from .faults import first_row, is_traced, raise_fault
+from .launch import Inputs
+from .twin import Parts
 
 _INPUTS = (
     "Tensor mean, Tensor target, Tensor? covariance, Tensor? k1, Tensor? jacobian_gram, "

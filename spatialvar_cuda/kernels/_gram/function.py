@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from . import _gram_ops, _twins
-from ._backend import Backend, check_backend
-from ._operands import check_leading, check_like
-from ._ops import applier, needs_grad, needs_twin, transforming
+from .. import _twins
+from .._backend import Backend, check_backend
+from .._operands import check_leading, check_like
+from .._ops import applier, needs_grad, needs_twin, transforming
+from . import op as _gram_ops
 
 
 def gram(rows: Tensor, *, backend: Backend = "auto") -> Tensor:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._backend import choose_backend
-from ._native import launch, pointer
+from .._backend import choose_backend
+from .._native import launch, pointer
 
 # The order is that of `Op` in csrc/gaussian.h.
 OPS = (

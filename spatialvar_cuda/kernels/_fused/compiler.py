@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
-from ._dense_instructions import ABSENT, DENSE_FUNCTIONS, PIECEWISE_LINEAR, Instruction
-from ._dense_plan import TAKES_ADDEND, ZEROS, Arena, Block, Coefficients, Hessian, Op, Plan, Step
+from .instructions import ABSENT, DENSE_FUNCTIONS, PIECEWISE_LINEAR, Instruction
+from .plan import TAKES_ADDEND, ZEROS, Arena, Block, Coefficients, Hessian, Op, Plan, Step
 
 # How a register depends on the input: not at all, with a zero Hessian, or in any way.
 Degree = IntEnum("Degree", "CONSTANT FLAT CURVED", start=0)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from . import _native, _twins
-from ._backend import Backend, check_backend, choose_backend
-from ._operands import check_leading, check_like
-from ._ops import define_op, needs_grad, needs_twin
+from .. import _native, _twins
+from .._backend import Backend, check_backend, choose_backend
+from .._operands import check_leading, check_like
+from .._ops import define_op, needs_grad, needs_twin
 
 
 def jet_activation(
@@ -73,7 +73,7 @@ def _run(
     (m, size), count = first.shape, pairs.shape[1]
     out_first, out_second = _empty(d1, d2, first, second, pairs)
     if chosen == "triton":
-        from ._triton_launch import launch_jet
+        from .._triton_launch import launch_jet
 
         launch_jet(d1, d2, first, second, pairs, out_first, out_second)
     else:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _native
-from ._dense_instructions import BATCH
+from .. import _native
+from .instructions import BATCH
 
 CPU = torch.device("cpu")
 _ABSENT_WORDS = (0, 0, 0)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from ._dense_instructions import ABSENT
+from .instructions import ABSENT
 
 Arena = IntEnum("Arena", "ZEROS JETS COTANGENTS TABLES", start=0)
 Hessian = IntEnum("Hessian", "ZERO IN_JETS CONTRACTED", start=0)

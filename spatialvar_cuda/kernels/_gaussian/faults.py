@@ -5,7 +5,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from . import _gaussian_twin as twin
+from . import twin
 
 
 def is_traced() -> bool:

@@ -44,12 +44,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _native
-from ._dense_compiler import Degree, compile_plan, degrees
-from ._dense_instructions import DENSE_FUNCTIONS, Instruction, completed, tensor_shapes
-from ._dense_plan import Plan, pack
-from ._dense_schedule import Schedule, schedules
-from ._dense_tensors import CPU, TensorTable
+from .. import _native
+from .compiler import Degree, compile_plan, degrees
+from .instructions import DENSE_FUNCTIONS, Instruction, completed, tensor_shapes
+from .plan import Plan, pack
+from .schedule import Schedule, schedules
+from .tensors import CPU, TensorTable
 
 __all__ = ["DENSE_FUNCTIONS", "DenseProgram", "Instruction"]
 

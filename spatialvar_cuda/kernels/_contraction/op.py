@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from . import _native, _tiles, _twins
-from ._backend import Backend, check_backend, choose_backend
-from ._operands import check_leading, check_like
-from ._ops import define_op, needs_grad, needs_twin
+from .. import _native, _tiles, _twins
+from .._backend import Backend, check_backend, choose_backend
+from .._operands import check_leading, check_like
+from .._ops import define_op, needs_grad, needs_twin
 
 _CPU_SLICE_UNITS = 2048  # four chunks, so that adding up the slices costs next to nothing
 
@@ -79,7 +79,7 @@ def _run(
     out = cotangents.new_empty(*shape) if slices == 1 else cotangents.new_empty(slices, *shape)
 
     if chosen == "triton":
-        from ._triton_launch import launch_contraction
+        from .._triton_launch import launch_contraction
 
         launch_contraction(cotangents, weight, left, right, out, slices)
     else:

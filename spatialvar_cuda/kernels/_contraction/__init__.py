@@ -1,0 +1,1 @@
+"""Packed Hessians from tangents and cotangents."""

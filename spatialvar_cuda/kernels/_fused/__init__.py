@@ -1,0 +1,1 @@
+"""The fused executor: both terms of a whole network in one call."""

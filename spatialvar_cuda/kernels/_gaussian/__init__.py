@@ -1,0 +1,1 @@
+"""The Gaussian's density, conditionals and factor, from the parts of Σ."""

@@ -1,0 +1,1 @@
+"""Gram matrices and the assembly of the covariance."""

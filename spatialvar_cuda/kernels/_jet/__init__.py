@@ -1,0 +1,1 @@
+"""The chain rule of an elementwise function over all lanes of a jet."""
