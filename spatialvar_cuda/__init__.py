@@ -1,12 +1,12 @@
 """A full covariance per sample for any PyTorch regression model."""
 
-from . import _pytree  # noqa: F401
-from ._expansion import Expansion
-from ._gaussian import Gaussian
-from ._heads import CholeskyHead, DiagonalHead, PropagationHead, SpatialVarianceHead
+from . import _moved  # noqa: F401
+from ._distributions import pytree as _pytree  # noqa: F401
+from ._distributions.cmae import cmae
+from ._distributions.gaussian import Gaussian
+from ._distributions.losses import beta_nll, diagonal_nll, faithful_loss, gaussian_nll
+from ._heads import CholeskyHead, DiagonalHead, Expansion, PropagationHead, SpatialVarianceHead
 from ._layer import SpatialVariance
-from ._losses import beta_nll, diagonal_nll, faithful_loss, gaussian_nll
-from ._metrics import cmae
 from .kernels import hessian_gram, jacobian_gram, spatial_covariance
 from .taylor import Curvature, curvature, explain, register_rule
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._gaussian import Gaussian
+from ._distributions.gaussian import Gaussian
 
 __all__ = ["Conformal", "Ellipses", "Region", "coverage", "ellipses", "smallest_level"]
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from ._gaussian import Gaussian
-from ._metrics import cmae
+from ._distributions.cmae import cmae
+from ._distributions.gaussian import Gaussian
 
 __all__ = ["ConditionalMeanAbsoluteError"]
 

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Ellipse
 from torch import Tensor
 
-from ._gaussian import Gaussian
+from ._distributions.gaussian import Gaussian
 from .calibration import Region, ellipses, smallest_level
 
 __all__ = ["plot_calibration", "plot_correlations", "plot_ellipses"]

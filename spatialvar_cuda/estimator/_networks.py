@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._statistics import centre_and_spread, drop_outliers, second_moment
+from .._distributions.statistics import centre_and_spread, drop_outliers, second_moment
 
 # Inputs pass unchanged within this many standard deviations, and grow logarithmically beyond.
 _LINEAR_RANGE = 4.0

@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from .._gaussian import Gaussian
+from .._distributions.gaussian import Gaussian
 from .._layer import SpatialVariance
 from ._heads import ShrunkHead, make_head
 from ._networks import MeanNetwork, Units, default_network, working_dtype

@@ -12,11 +12,10 @@ from scipy.optimize import minimize
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .._expansion import Expansion
-from .._gaussian import Gaussian
-from .._heads import DiagonalHead
+from .._distributions.gaussian import Gaussian
+from .._distributions.statistics import centre_and_spread, drop_outliers, second_moment
+from .._heads import DiagonalHead, Expansion
 from .._layer import SpatialVariance
-from .._statistics import centre_and_spread, drop_outliers, second_moment
 from ..training import Batches, Learner, Record, train
 from ._heads import Head, ShrunkHead
 from ._networks import MeanNetwork, square_root

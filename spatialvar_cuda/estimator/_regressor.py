@@ -19,7 +19,7 @@ from sklearn.utils import Tags, check_array, check_consistent_length, check_rand
 from sklearn.utils.validation import check_is_fitted, check_scalar, validate_data
 from torch import Tensor, nn
 
-from .._gaussian import Gaussian
+from .._distributions.gaussian import Gaussian
 from ..calibration import Conformal, Region
 from ..training import Record
 from . import _storage

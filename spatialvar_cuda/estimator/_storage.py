@@ -9,7 +9,7 @@ from typing import Any, cast
 import safetensors.torch
 import torch
 
-from .._files import write_atomically
+from .._common.files import write_atomically
 from ..calibration import Conformal
 from ._heads import Head, ShrunkHead
 from ._networks import Units

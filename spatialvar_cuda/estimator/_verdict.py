@@ -10,9 +10,9 @@ from sklearn.base import clone
 from sklearn.model_selection import train_test_split
 from torch import Tensor
 
-from .._gaussian import Gaussian
-from .._metrics import cmae
-from .._statistics import centre_and_spread
+from .._distributions.cmae import cmae
+from .._distributions.gaussian import Gaussian
+from .._distributions.statistics import centre_and_spread
 from ..calibration import check_level, coverage
 from ._heads import KINDS
 from ._regressor import SpatialVarianceRegressor

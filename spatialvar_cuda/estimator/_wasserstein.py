@@ -9,9 +9,9 @@ import torch
 from sklearn.neighbors import NearestNeighbors
 from torch import Tensor
 
-from .._gaussian import Gaussian
+from .._distributions.gaussian import Gaussian
+from .._distributions.statistics import centre_and_spread, drop_outliers, second_moment
 from .._heads import CholeskyHead, Coefficients
-from .._statistics import centre_and_spread, drop_outliers, second_moment
 from ._networks import symmetric_root
 
 _NEIGHBOURS_PER_TARGET = 10

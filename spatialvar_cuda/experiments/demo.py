@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from .._files import write_atomically
-from .._gaussian import Gaussian
+from .._common.files import write_atomically
+from .._distributions.gaussian import Gaussian
 from ..estimator import SpatialVarianceRegressor, Verdict, compare
 from ..plots import plot_ellipses
 from .errors import ExperimentError

@@ -15,7 +15,7 @@ import pooch
 import rarfile
 from filelock import FileLock
 
-from .._files import write_atomically
+from .._common.files import write_atomically
 from .errors import ExperimentError
 
 

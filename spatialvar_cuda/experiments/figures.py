@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .._files import write_atomically
+from .._common.files import write_atomically
 from .problems import Problem
 from .reports import LABELS, PARTS, Results
 

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
-from .._files import write_atomically
-from .._gaussian import Gaussian
+from .._common.files import write_atomically
+from .._distributions.gaussian import Gaussian
 from ..calibration import Conformal
 from ..estimator import SpatialVarianceRegressor, Verdict, compare
 from . import heldout_ngboost, uci_data

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .._files import write_atomically
+from .._common.files import write_atomically
 from .heldout_data import Split
 
 # Its own trees, with a validation split to pick the round. Four times its default rate lets it

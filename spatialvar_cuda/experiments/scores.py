@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributions import MultivariateNormal, kl_divergence
 
-from .._losses import gaussian_nll
-from .._metrics import cmae
+from .._distributions.cmae import cmae
+from .._distributions.losses import gaussian_nll
 from .problems import Problem, Truth
 from .results import Record
 

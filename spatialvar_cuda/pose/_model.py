@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._gaussian import Gaussian
+from .._distributions.gaussian import Gaussian
 from .._layer import SpatialVariance
 from ..taylor import evaluating
 from ._head import Covariance, PoseHead

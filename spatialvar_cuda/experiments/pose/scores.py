@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._gaussian import Gaussian
-from ..._losses import gaussian_nll
-from ..._statistics import second_moment
+from ..._distributions.gaussian import Gaussian
+from ..._distributions.losses import gaussian_nll
+from ..._distributions.statistics import second_moment
 from ...pose import Crops, PoseModel, Skeleton, pck
 from ..results import Record
 from .data import plain_batches

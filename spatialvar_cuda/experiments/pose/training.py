@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from ..._files import write_atomically
-from ..._losses import beta_nll, faithful_loss, gaussian_nll
+from ..._common.files import write_atomically
+from ..._distributions.losses import beta_nll, faithful_loss, gaussian_nll
 from ...pose import Covariance, Crops, PoseHead, PoseModel, heatmap_loss
 from ...training import Learner, Plateau, Record, train
 from ..errors import ExperimentError

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .taylor import capture_point, evaluating
+from ..taylor import capture_point, evaluating
 
 Model = Callable[..., Any]
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from ._arguments import (
+from .._common.arguments import (
     as_mean,
     as_real,
     check_group_size,
@@ -20,10 +20,10 @@ from ._arguments import (
     read_targets,
     reads_values,
 )
-from ._moments import Moments
-from .kernels._gaussian.faults import first_row, refuse_infinite_targets, refuse_values
-from .kernels._gaussian.op import evaluate
-from .kernels._gaussian.twin import LOG_2PI, Parts, poison, summands
+from ..kernels._gaussian.faults import first_row, refuse_infinite_targets, refuse_values
+from ..kernels._gaussian.op import evaluate
+from ..kernels._gaussian.twin import LOG_2PI, Parts, poison, summands
+from .moments import Moments
 
 # Two values of a known target agree if they differ by no more than float32 rounding explains.
 _AGREEMENT = 1e-5

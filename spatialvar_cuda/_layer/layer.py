@@ -7,11 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._arguments import apply_mask, as_real, as_target, reads_values
-from ._expansion import Expansion, concatenate, take_rows
-from ._gaussian import Gaussian
-from ._heads import SpatialVarianceHead
-from ._model import (
+from .._common.arguments import apply_mask, as_real, as_target, reads_values
+from .._common.precision import WideBuffers
+from .._distributions.gaussian import Gaussian
+from .._distributions.statistics import centre_and_spread
+from .._heads.expansion import Expansion, concatenate, take_rows
+from .._heads.learned import SpatialVarianceHead
+from ..kernels._gaussian.faults import refuse_infinite_targets, refuse_values
+from ..taylor import Options, evaluating, taylor_terms
+from .model import (
     Model,
     call_and_capture,
     call_model,
@@ -19,10 +23,6 @@ from ._model import (
     flatten_rows,
     refuse_recomputation,
 )
-from ._precision import WideBuffers
-from ._statistics import centre_and_spread
-from .kernels._gaussian.faults import refuse_infinite_targets, refuse_values
-from .taylor import Options, evaluating, taylor_terms
 
 
 class SpatialVariance(WideBuffers):

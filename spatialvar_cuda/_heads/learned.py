@@ -1,12 +1,4 @@
-"""Heads: modules that map the point of expansion to ``(k1, k2, factor)``.
-
-The layer calls ``head(point, *extras)`` with ``point`` of shape ``(B, m)``, and builds
-``Σ = k1·JJᵀ + k2·Tr(H_i H_j) + factor·factorᵀ`` from ``k1`` and ``k2`` ``(B,)`` and ``factor``
-``(B, n, r)``. None leaves a term out. Any module with that signature is a head. It may also have
-
-- ``order``: the highest derivative that it uses, 0, 1 or 2, so that the layer skips the others;
-- ``initialize(expansion, target)``, which ``SpatialVariance.initialize`` calls.
-"""
+"""The heads that are trained: a small network on the standardised point."""
 
 import math
 from collections.abc import Sequence
@@ -16,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._expansion import Expansion
-from ._precision import WideBuffers
-from ._statistics import centre_and_spread, second_moment
+from .._common.precision import WideBuffers
+from .._distributions.statistics import centre_and_spread, second_moment
+from .expansion import Expansion
 
 Coefficients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
@@ -191,35 +183,6 @@ class SpatialVarianceHead(_LearnedHead):
         matrix, weights = raw.split((n * n, 2), dim=1)
         k1, k2 = (self.term_scale * weights.clamp(*_LOG_RANGE).exp()).unbind(1)
         return k1, k2, self._factor(matrix, matrix[:, :: n + 1].clamp(*_LOG_RANGE).exp())
-
-
-class PropagationHead(WideBuffers):
-    """``k1 = 1`` and ``k2 = ½``: with ``input_covariance``, second-order error propagation.
-
-    Args:
-        noise: The covariance ``(n, n)`` of noise on the outputs, positive definite. Without it Σ
-            may be singular, and then it has no density.
-    """
-
-    _version = 1
-    order = 2
-    factor: Tensor | None
-
-    def __init__(self, noise: Tensor | None = None) -> None:
-        super().__init__()
-        factor = None
-        if noise is not None:
-            if noise.ndim != 2 or noise.shape[0] != noise.shape[1]:
-                raise ValueError(f"noise must have shape (n, n), got {tuple(noise.shape)}.")
-            factor, info = torch.linalg.cholesky_ex(noise.detach().double())
-            if info:
-                raise ValueError(f"noise must be positive definite, got {noise}.")
-        self.register_buffer("factor", factor)
-
-    def forward(self, point: Tensor, *extras: Any) -> Coefficients:
-        """``(1, ½, factor)`` for each row of ``point``."""
-        ones = point.new_ones(point.shape[0])
-        return ones, ones / 2, self.factor
 
 
 def _floor_scale(target: Tensor, residual_scale: Tensor, floor: float) -> Tensor:

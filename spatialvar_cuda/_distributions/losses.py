@@ -9,10 +9,17 @@ All take ``mean`` and ``target`` of shape ``(B, n)``. A target that is NaN, or F
 import torch
 from torch import Tensor
 
-from ._arguments import Reduction, as_mean, check_reduction, per_row, read_targets, reads_values
-from ._gaussian import Gaussian, as_gaussian
-from .kernels._gaussian.faults import refuse_infinite_targets, refuse_values
-from .kernels._gaussian.twin import LOG_2PI, poison
+from .._common.arguments import (
+    Reduction,
+    as_mean,
+    check_reduction,
+    per_row,
+    read_targets,
+    reads_values,
+)
+from ..kernels._gaussian.faults import refuse_infinite_targets, refuse_values
+from ..kernels._gaussian.twin import LOG_2PI, poison
+from .gaussian import Gaussian, as_gaussian
 
 
 def gaussian_nll(

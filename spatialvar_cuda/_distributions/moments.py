@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .kernels._gaussian.twin import Parts
+from ..kernels._gaussian.twin import Parts
 
 
 class Moments(NamedTuple):

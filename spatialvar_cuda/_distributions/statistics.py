@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._gaussian import Gaussian
+from .gaussian import Gaussian
 
 # An entry is a gross outlier beyond _REACH times its column's _QUANTILE of magnitudes. For normal
 # data that is 14 standard deviations, so heavy tails stay in.

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from ._gaussian import Gaussian, _build
-from ._moments import Moments
-from .kernels._gaussian.twin import Parts
+from ..kernels._gaussian.twin import Parts
+from .gaussian import Gaussian, _build
+from .moments import Moments
 
 # The context is saved with an exported program, as JSON.
 _FORMAT = 1

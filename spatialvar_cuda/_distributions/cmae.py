@@ -2,10 +2,16 @@
 
 from torch import Tensor
 
-from ._arguments import Reduction, check_group_size, check_reduction, is_plain, is_plain_pair
-from ._gaussian import Gaussian, as_gaussian
-from .kernels._gaussian.op import evaluate
-from .kernels._gaussian.twin import Parts
+from .._common.arguments import (
+    Reduction,
+    check_group_size,
+    check_reduction,
+    is_plain,
+    is_plain_pair,
+)
+from ..kernels._gaussian.op import evaluate
+from ..kernels._gaussian.twin import Parts
+from .gaussian import Gaussian, as_gaussian
 
 _OPS = {"none": "cmae_rows", "sum": "cmae_sum", "mean": "cmae_mean"}
 

@@ -1,0 +1,1 @@
+"""Distributions, losses and CMAE: tensors in, never models."""

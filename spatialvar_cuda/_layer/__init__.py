@@ -1,0 +1,5 @@
+"""The drop-in layer."""
+
+from .layer import SpatialVariance
+
+__all__ = ["SpatialVariance"]
