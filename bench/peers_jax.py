@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from harness import Contender
 from torch import Tensor, nn
 
-from spatialvar_cuda.experiments.networks import ResidualBlock, ResidualNetwork
+from spatialvar_cuda.experiments.paper.networks import ResidualBlock, ResidualNetwork
 
 _NESTINGS = {"fwd-rev": (jax.jacfwd, jax.jacrev), "fwd-fwd": (jax.jacfwd, jax.jacfwd)}
 _ACTIVATIONS = {

@@ -9,8 +9,8 @@ import torch
 from harness import Target, nudger
 
 import spatialvar_cuda as sv
-from spatialvar_cuda.experiments.methods import Layout, PaperHead
-from spatialvar_cuda.experiments.networks import ResidualNetwork
+from spatialvar_cuda.experiments.common.methods import Layout, PaperHead
+from spatialvar_cuda.experiments.paper.networks import ResidualNetwork
 
 
 def paper_layer(m, n, device):

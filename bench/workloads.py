@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from spatialvar_cuda.experiments.networks import ResidualNetwork
+from spatialvar_cuda.experiments.paper.networks import ResidualNetwork
 
 RANDOM_COUNT = 10
 _ACTIVATIONS = (nn.ELU, nn.GELU, nn.Mish, nn.ReLU, nn.Sigmoid, nn.SiLU, nn.Softplus, nn.Tanh)

@@ -11,7 +11,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from .errors import ExperimentError
+from .common.errors import ExperimentError
 
 _GROUPS = {"reproduce": "run one of the paper's experiments"}
 
@@ -20,11 +20,11 @@ _COMMANDS = {
     ("demo",): (".demo", "fit a small example and draw its covariances"),
     ("doctor",): ("..doctor", "say what was built and which backends work"),
     ("pose",): (".pose.predict", "a person's joints and their covariance, from a trained model"),
-    ("reproduce", "univariate"): (".univariate", "three noisy sinusoids (Figures 1 and 3)"),
-    ("reproduce", "multivariate"): (".multivariate", "4 to 20 correlated targets (Figure 4)"),
-    ("reproduce", "uci"): (".uci", "twelve UCI regression sets (Table 2)"),
+    ("reproduce", "univariate"): (".paper.univariate", "three noisy sinusoids (Figures 1 and 3)"),
+    ("reproduce", "multivariate"): (".paper.multivariate", "4 to 20 correlated targets (Figure 4)"),
+    ("reproduce", "uci"): (".paper.uci", "twelve UCI regression sets (Table 2)"),
     ("reproduce", "pose"): (".pose", "human pose with a stacked hourglass (Table 3)"),
-    ("reproduce", "heldout"): (".heldout", "the estimator against a constant and NGBoost"),
+    ("reproduce", "heldout"): (".heldout.command", "the estimator against a constant and NGBoost"),
 }
 
 

@@ -14,9 +14,9 @@ from .._common.files import write_atomically
 from .._distributions.gaussian import Gaussian
 from ..estimator import SpatialVarianceRegressor, Verdict, compare
 from ..plots import plot_ellipses
-from .errors import ExperimentError
-from .input_noise import InputNoise
-from .options import at_least
+from .common.errors import ExperimentError
+from .common.options import at_least
+from .data.input_noise import InputNoise
 
 _INPUTS, _TARGETS = 3, 8
 _TEST_ROWS = 1000

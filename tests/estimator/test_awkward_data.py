@@ -6,9 +6,9 @@ import torch
 
 from spatialvar_cuda import cmae
 from spatialvar_cuda.estimator import SpatialVarianceRegressor
-from spatialvar_cuda.experiments import uci_data
-from spatialvar_cuda.experiments.heldout_data import split_table
-from spatialvar_cuda.experiments.input_noise import InputNoise
+from spatialvar_cuda.experiments.data import uci as uci_data
+from spatialvar_cuda.experiments.data.input_noise import InputNoise
+from spatialvar_cuda.experiments.heldout.splits import split_table
 
 SOURCE = InputNoise(2, 3, seed=0)
 (X, Y), (X_NEW, Y_NEW) = SOURCE.sample(500), SOURCE.sample(500)

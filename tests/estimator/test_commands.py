@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
-from spatialvar_cuda.experiments import heldout_ngboost, uci_data
 from spatialvar_cuda.experiments.cli import main
-from spatialvar_cuda.experiments.heldout_data import MAX_ROWS, Split, split_table
+from spatialvar_cuda.experiments.data import uci as uci_data
+from spatialvar_cuda.experiments.heldout import peer as heldout_ngboost
+from spatialvar_cuda.experiments.heldout.splits import MAX_ROWS, Split, split_table
 
 
 def heldout(options, out):
@@ -49,7 +50,7 @@ def test_the_study_reports_and_resumes(data_dir, tmp_path, capsys, monkeypatch):
     assert all(f"{nll:.3f}" in text for nll in record["nll"].values())
     assert len(record["nll"]) == 5
     assert "30% missing" in text
-    monkeypatch.delattr("spatialvar_cuda.experiments.heldout.compare")
+    monkeypatch.delattr("spatialvar_cuda.experiments.heldout.command.compare")
     assert heldout("--sets concrete --seeds 10 --no-ngboost", tmp_path) == 0
     assert capsys.readouterr().out == text
 

@@ -11,10 +11,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from spatialvar_cuda.experiments import downloads
-from spatialvar_cuda.experiments.downloads import Source, locate
-from spatialvar_cuda.experiments.errors import ExperimentError
-from spatialvar_cuda.experiments.uci_sources import SOURCES
+from spatialvar_cuda.experiments.common.errors import ExperimentError
+from spatialvar_cuda.experiments.data import downloads
+from spatialvar_cuda.experiments.data.downloads import Source, locate
+from spatialvar_cuda.experiments.data.uci_sources import SOURCES
 
 CONTENT = b"1,2\n3,4\n"
 

@@ -7,10 +7,15 @@ import pytest
 import torch
 from torch.func import jacrev, vmap
 
-from spatialvar_cuda.experiments import multivariate, stack, trials
-from spatialvar_cuda.experiments.methods import METHODS, Layout, baseline_covariance, baseline_loss
-from spatialvar_cuda.experiments.problems import Settings
-from spatialvar_cuda.experiments.trials import Architecture, run_trials
+from spatialvar_cuda.experiments.common.methods import (
+    METHODS,
+    Layout,
+    baseline_covariance,
+    baseline_loss,
+)
+from spatialvar_cuda.experiments.paper import multivariate, stack, trials
+from spatialvar_cuda.experiments.paper.problems import Settings
+from spatialvar_cuda.experiments.paper.trials import Architecture, run_trials
 from spatialvar_cuda.training import Batches, Plateau
 
 CPU = torch.device("cpu")

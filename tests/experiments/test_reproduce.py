@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 import torch
 
-from spatialvar_cuda.experiments import jobs, runner
 from spatialvar_cuda.experiments.cli import main
-from spatialvar_cuda.experiments.methods import METHODS
-from spatialvar_cuda.experiments.problems import Settings, split_rows
+from spatialvar_cuda.experiments.common import jobs
+from spatialvar_cuda.experiments.common.methods import METHODS
+from spatialvar_cuda.experiments.paper import runner
+from spatialvar_cuda.experiments.paper.problems import Settings, split_rows
 
 SMALL = "--epochs 2 --max-rows 64 --device cpu"
 SWEEP = f"multivariate --dimensions 2 --trials 3 --stack 2 --methods nll spatial {SMALL}"
@@ -56,7 +57,7 @@ def unbroken(tmp_path_factory):
 
 @pytest.fixture
 def no_plots(monkeypatch):
-    monkeypatch.setattr("spatialvar_cuda.experiments.figures._save", lambda *arguments: None)
+    monkeypatch.setattr("spatialvar_cuda.experiments.paper.figures._save", lambda *arguments: None)
 
 
 @pytest.fixture

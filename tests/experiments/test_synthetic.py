@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from spatialvar_cuda.experiments.synthetic import (
+from spatialvar_cuda.experiments.data.synthetic import (
     Multivariate,
     Sinusoid,
     copula_correlation,

@@ -4,8 +4,8 @@ import gzip
 import numpy as np
 import pytest
 
-from spatialvar_cuda.experiments import uci_data
-from spatialvar_cuda.experiments.errors import ExperimentError
+from spatialvar_cuda.experiments.common.errors import ExperimentError
+from spatialvar_cuda.experiments.data import uci as uci_data
 
 # rows, inputs and targets, as the paper's authors use each set
 SHAPES = {

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from spatialvar_cuda.experiments.cli import main
-from spatialvar_cuda.experiments.methods import METHODS
+from spatialvar_cuda.experiments.common.methods import METHODS
 from spatialvar_cuda.experiments.pose import data, scores
 from spatialvar_cuda.experiments.pose.ranks import Ranks
 from spatialvar_cuda.experiments.pose.training import COVARIANCES, method_loss

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 
 from ...pose import Crops, HourglassConfig, PoseDataError
-from ..errors import ExperimentError
-from ..methods import METHODS
-from ..options import add_common_arguments, apply_preset, at_least, choose_device
-from ..reports import Results
-from ..results import Key, Record, Run, environment
+from ..common.errors import ExperimentError
+from ..common.methods import METHODS
+from ..common.options import add_common_arguments, apply_preset, at_least, choose_device
+from ..common.reports import Results
+from ..common.results import Key, Record, Run, environment
 from . import data, report, scores
 from .ranks import Ranks
 from .settings import PAPER, PRESETS, QUICK, Settings

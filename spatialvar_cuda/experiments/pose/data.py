@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ...pose import Augmentation, Crops, People, read_coco, read_lsp, read_lspet, read_mpii
 from ...training import Batches
-from ..errors import ExperimentError
+from ..common.errors import ExperimentError
 from .ranks import Ranks
 from .settings import Settings
 

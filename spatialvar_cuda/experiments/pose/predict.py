@@ -7,8 +7,8 @@ import json
 from pathlib import Path
 
 from ...pose import PoseModel, draw_pose
-from ..errors import ExperimentError
-from ..options import choose_device
+from ..common.errors import ExperimentError
+from ..common.options import choose_device
 
 _FORMAT_VERSION = 1
 

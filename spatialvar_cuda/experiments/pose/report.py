@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...pose import Crops, PoseModel, Skeleton, draw_crops
-from ..methods import METHODS
-from ..reports import Results
+from ..common.methods import METHODS
+from ..common.reports import Results
 from .training import write_with
 
 _PICTURED = 16

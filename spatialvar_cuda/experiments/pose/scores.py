@@ -13,7 +13,7 @@ from ..._distributions.gaussian import Gaussian
 from ..._distributions.losses import gaussian_nll
 from ..._distributions.statistics import second_moment
 from ...pose import Crops, PoseModel, Skeleton, pck
-from ..results import Record
+from ..common.results import Record
 from .data import plain_batches
 from .ranks import Ranks
 from .settings import PAPER

@@ -20,7 +20,7 @@ from ..._common.files import write_atomically
 from ..._distributions.losses import beta_nll, faithful_loss, gaussian_nll
 from ...pose import Covariance, Crops, PoseHead, PoseModel, heatmap_loss
 from ...training import Learner, Plateau, Record, train
-from ..errors import ExperimentError
+from ..common.errors import ExperimentError
 from .data import TrainingBatches, plain_batches
 from .ranks import Ranks
 from .settings import Settings

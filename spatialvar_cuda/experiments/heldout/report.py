@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
-from ..estimator import Difference
-from .heldout_data import NOISE
-from .reports import markdown
-from .results import Record
+from ...estimator import Difference
+from ..common.reports import markdown
+from ..common.results import Record
+from .splits import NOISE
 
 BASELINES = ("constant", "diagonal", "cholesky", "wasserstein")
 LEVEL = 0.9

@@ -9,9 +9,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .._common.files import write_atomically
+from ..._common.files import write_atomically
+from ..common.reports import LABELS, PARTS, Results
 from .problems import Problem
-from .reports import LABELS, PARTS, Results
 
 # Okabe and Ito's colours, which stay apart under colour blindness, and a marker each.
 _STYLES = {

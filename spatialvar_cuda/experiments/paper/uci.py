@@ -6,11 +6,11 @@ import argparse
 import hashlib
 from pathlib import Path
 
+from ..common.methods import METHODS
+from ..data.uci import NAMES, Table, load, split_columns
 from . import runner
 from .figures import draw_uci
-from .methods import METHODS
 from .problems import Problem, Settings, split_rows
-from .uci_data import NAMES, Table, load, split_columns
 
 PAPER = {"trials": 10, "epochs": 100, "lr": 3e-4, "sets": NAMES}
 QUICK = {"trials": 3, "epochs": 15, "max_rows": 1000, "sets": ("concrete", "energy")}

@@ -7,10 +7,10 @@ import argparse
 import numpy as np
 import torch
 
+from ..data.synthetic import AMPLITUDES, Sinusoid
 from . import runner
 from .figures import draw_univariate
 from .problems import Problem, Settings, split_rows
-from .synthetic import AMPLITUDES, Sinusoid
 
 PAPER = {"trials": 1, "epochs": 100, "lr": 1e-3, "sets": tuple(AMPLITUDES)}
 QUICK = {"epochs": 5, "max_rows": 12_000}

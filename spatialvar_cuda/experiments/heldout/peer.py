@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .._common.files import write_atomically
-from .heldout_data import Split
+from ..._common.files import write_atomically
+from .splits import Split
 
 # Its own trees, with a validation split to pick the round. Four times its default rate lets it
 # converge within its default 500 rounds, and shortens its fit.

@@ -15,8 +15,8 @@ import pandas as pd
 from numpy.typing import NDArray
 from xlrd import XLRDError
 
+from ..common.errors import ExperimentError
 from .downloads import locate
-from .errors import ExperimentError
 from .uci_sources import SOURCES
 
 #: The standard deviation of every column. The paper says "variance", but its figures need this.

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._common.files import write_atomically
+from ..._common.files import write_atomically
 from .errors import ExperimentError
 
 FORMAT_VERSION = 1

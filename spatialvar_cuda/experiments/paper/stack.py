@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..training import Batches, Learner, Plateau, train
+from ...training import Batches, Learner, Plateau, train
 from .networks import ResidualBlock, ResidualNetwork
 
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from .errors import ExperimentError
-from .jobs import Job, complete
-from .methods import METHODS, Layout
-from .options import add_common_arguments, apply_preset, at_least, choose_device
+from ..common.errors import ExperimentError
+from ..common.jobs import Job, complete
+from ..common.methods import METHODS, Layout
+from ..common.options import add_common_arguments, apply_preset, at_least, choose_device
+from ..common.reports import Results
+from ..common.results import Key, Run
 from .problems import Problem, Settings
-from .reports import Results
-from .results import Key, Run
 from .trials import ESTIMATORS, Architecture, run_trials
 
 # The most weights in a stack. Past the first, a CPU step is arithmetic and no longer overhead, so

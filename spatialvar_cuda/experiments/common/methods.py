@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from .._distributions.gaussian import Gaussian
-from ..kernels._gaussian.twin import LOG_2PI
+from ..._distributions.gaussian import Gaussian
+from ...kernels._gaussian.twin import LOG_2PI
 
 METHODS = ("mse", "diagonal", "nll", "beta_nll", "faithful", "spatial")
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.distributions import MultivariateNormal, kl_divergence
 
-from .._distributions.cmae import cmae
-from .._distributions.losses import gaussian_nll
+from ..._distributions.cmae import cmae
+from ..._distributions.losses import gaussian_nll
+from ..common.results import Record
 from .problems import Problem, Truth
-from .results import Record
 
 #: Maps ``x`` ``(B, m)`` on the CPU to a mean ``(B, n)`` and a float64 covariance ``(B, n, n)``.
 Predictor = Callable[[Tensor], tuple[Tensor, Tensor]]

@@ -14,25 +14,18 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
-from .._common.files import write_atomically
-from .._distributions.gaussian import Gaussian
-from ..calibration import Conformal
-from ..estimator import SpatialVarianceRegressor, Verdict, compare
-from . import heldout_ngboost, uci_data
-from .errors import ExperimentError
-from .heldout_data import (
-    MAX_ROWS,
-    MAX_ROWS_WIDE,
-    NOISE,
-    Split,
-    hide_targets,
-    split_noise,
-    split_table,
-)
-from .heldout_report import BASELINES, LEVEL, MISSING, report
-from .jobs import Job, complete
-from .options import at_least
-from .results import Key, Record, Run, environment
+from ..._common.files import write_atomically
+from ..._distributions.gaussian import Gaussian
+from ...calibration import Conformal
+from ...estimator import SpatialVarianceRegressor, Verdict, compare
+from ..common.errors import ExperimentError
+from ..common.jobs import Job, complete
+from ..common.options import at_least
+from ..common.results import Key, Record, Run, environment
+from ..data import uci as uci_data
+from . import peer as heldout_ngboost
+from .report import BASELINES, LEVEL, MISSING, report
+from .splits import MAX_ROWS, MAX_ROWS_WIDE, NOISE, Split, hide_targets, split_noise, split_table
 
 _SETS = (*uci_data.NAMES, NOISE)
 

@@ -10,12 +10,19 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from .._layer import SpatialVariance
-from ..taylor import curvature
-from .methods import METHODS, Layout, PaperHead, baseline_covariance, baseline_loss, spatial_loss
+from ..._layer import SpatialVariance
+from ...taylor import curvature
+from ..common.methods import (
+    METHODS,
+    Layout,
+    PaperHead,
+    baseline_covariance,
+    baseline_loss,
+    spatial_loss,
+)
+from ..common.results import Record, environment
 from .networks import ResidualNetwork
 from .problems import Problem, Settings
-from .results import Record, environment
 from .scores import Predictor, evaluate, true_prediction
 from .stack import Stack, train_stack
 
@@ -145,7 +152,7 @@ def _run_reference(method: str, problem: Problem) -> Record:
     if method == "truth":
         assert problem.truth is not None
         return evaluate(partial(true_prediction, problem.truth), problem)
-    from ..estimator import SpatialVarianceRegressor  # only held-out runs need scikit-learn
+    from ...estimator import SpatialVarianceRegressor  # only held-out runs need scikit-learn
 
     estimator = SpatialVarianceRegressor(covariance=ESTIMATORS[method], random_state=problem.seed)
     estimator.fit(*(part.double().numpy() for part in problem.rows["train"]))

@@ -6,12 +6,12 @@ import argparse
 
 import numpy as np
 
+from ..common.errors import ExperimentError
+from ..common.options import at_least
+from ..data.synthetic import Multivariate
 from . import runner
-from .errors import ExperimentError
 from .figures import draw_multivariate
-from .options import at_least
 from .problems import Problem, Settings, split_rows
-from .synthetic import Multivariate
 
 PAPER = {"trials": 10, "epochs": 100, "lr": 3e-4, "dimensions": range(4, 21, 2)}
 QUICK = {"trials": 2, "epochs": 6, "max_rows": 2000, "dimensions": (4, 6, 8)}

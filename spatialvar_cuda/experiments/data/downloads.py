@@ -15,8 +15,8 @@ import pooch
 import rarfile
 from filelock import FileLock
 
-from .._common.files import write_atomically
-from .errors import ExperimentError
+from ..._common.files import write_atomically
+from ..common.errors import ExperimentError
 
 
 @dataclass(frozen=True)

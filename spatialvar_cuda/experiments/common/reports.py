@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from .._common.files import write_atomically
+from ..._common.files import write_atomically
 from .results import Key, Record, Run, write_json
 
 #: Every method's name in tables and plots, in their order.

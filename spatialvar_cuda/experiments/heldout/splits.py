@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from .input_noise import InputNoise
-from .uci_data import Table, split_columns
+from ..data.input_noise import InputNoise
+from ..data.uci import Table, split_columns
 
 Array = NDArray[np.float64]
 

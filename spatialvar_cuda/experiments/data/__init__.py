@@ -1,0 +1,1 @@
+"""Generated data, and the UCI sets from their original files."""

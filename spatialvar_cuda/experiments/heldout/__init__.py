@@ -1,0 +1,1 @@
+"""The estimator against its baselines, on rows that it has not seen."""

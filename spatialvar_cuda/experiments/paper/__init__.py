@@ -1,0 +1,1 @@
+"""The paper's experiments on sinusoids, correlated targets and the UCI sets."""
