@@ -4,7 +4,6 @@ A file's name says how it is compiled:
 
     *_cpu.cpp    once per instruction set; the best that the CPU runs is chosen at run time
     *.cu         by nvcc, when it is found
-    *_race.cpp   not at all: these are the tests' ThreadSanitizer drivers
     other .cpp   once
 
 A failed build does not fail the install. Its cause is saved beside the package, which then runs
@@ -83,17 +82,18 @@ def compile_steps(compiler, nvcc):
     """``(object, source, command)`` for everything to compile, in link order."""
     import pybind11
 
-    host = [*compiler, *COMMON, *HOST]
+    host = [*compiler, *COMMON, *HOST, f"-I{CSRC}"]
     python = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}", "-O1"]
-    for source in sorted(CSRC.glob("*.cpp")):
-        if not source.stem.endswith(("_cpu", "_race")):
+    for source in sorted(CSRC.rglob("*.cpp")):
+        if not source.stem.endswith("_cpu"):
             yield f"{source.stem}.o", source, host + python * (source.stem == "module")
     for name, flags in INSTRUCTION_SETS.items():
-        for source in sorted(CSRC.glob("*_cpu.cpp")):
+        for source in sorted(CSRC.rglob("*_cpu.cpp")):
             yield f"{source.stem}.{name}.o", source, [*host, *flags, f"-DSV_TARGET={name}"]
     if nvcc:
         device = [nvcc, *COMMON, "--expt-relaxed-constexpr", f"-Xcompiler={','.join(HOST)}"]
-        for source in sorted(CSRC.glob("*.cu")):
+        device.append(f"-I{CSRC}")
+        for source in sorted(CSRC.rglob("*.cu")):
             yield f"{source.stem}.cuda.o", source, device + architecture_flags()
 
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "registry.h"
+#include "common/registry.h"
 
 namespace py = pybind11;
 

@@ -1,9 +1,9 @@
 // The CUDA launchers of the Gram, contraction and jet kernels. They share a file because each
 // run of nvcc costs seconds. Team sizes are reasoned, not tuned: no GPU has timed them.
-#include "contraction.h"
-#include "gram.h"
-#include "jet.h"
-#include "team_cuda.cuh"
+#include "contraction/contraction.h"
+#include "gram/gram.h"
+#include "jet/jet.h"
+#include "common/team_cuda.cuh"
 
 namespace sv::SV_TARGET {
 namespace {

@@ -65,7 +65,7 @@ def test_the_plan_names_tests_that_exist(tmp_path):
 def test_the_sanitizers_watch_every_kernel():
     triton = (ROOT / "spatialvar_cuda/kernels/_triton_kernels.py").read_text()
     kernels = re.findall(r"@triton.jit.*\ndef ([a-z]\w+)", triton)
-    for source in (ROOT / "csrc").glob("*.cu*"):
+    for source in (ROOT / "csrc").rglob("*.cu*"):
         kernels += re.findall(r"(\w+)\(.*\) \{", source.read_text().partition("__global__")[2])[:1]
     assert sorted(kernels) == sorted(gpu_check.KERNELS.split("|"))
 

@@ -62,7 +62,7 @@ def source(tmp_path_factory):
     built = shutil.ignore_patterns("*.so", "__pycache__", "_build_report.txt")
     shutil.copytree(ROOT / "spatialvar_cuda", folder / "spatialvar_cuda", ignore=built)
     shutil.copytree(ROOT / "csrc", folder / "csrc")
-    for path in (folder / "csrc").iterdir():
+    for path in list((folder / "csrc").rglob("*")):
         if path.suffix in (".cpp", ".cu") and path.name not in KEPT_SOURCES:
             path.unlink()
     return folder

@@ -9,7 +9,7 @@ from typing import NamedTuple
 ABSENT = -1
 BATCH = -1  # in a shape
 
-# Each function's default scalars, in the order of ``Function`` in csrc/dense_plan.h.
+# Each function's default scalars, in the order of ``Function`` in csrc/fused/plan.h.
 _FUNCTIONS: dict[str, tuple[float, ...]] = {
     "relu": (),
     "leaky_relu": (0.01,),

@@ -1,4 +1,4 @@
-"""The steps that the dense kernel runs: their memory, and their binary form (csrc/dense_plan.h)."""
+"""The steps that the dense kernel runs: their memory, and their binary form (csrc/fused/plan.h)."""
 
 import struct
 from array import array

@@ -103,7 +103,7 @@ def _work(plan: Plan, samples: int, width: int) -> Iterator[tuple[str, float]]:
                 yield "jet_vector", rows * row
                 yield "jet_pair", rows * pairs * (plan.hessian is Hessian.IN_JETS)
             case Op.CONTRACT:
-                # The three cases of `contract` in csrc/dense_contract.h.
+                # The three cases of `contract` in csrc/fused/contract.h.
                 terms, outputs, length = rows, n, pairs
                 if step.c.arena is Arena.TABLES:
                     outputs = n if step.a.size == rows else 1

@@ -16,7 +16,7 @@ _describe = operator.attrgetter("shape", "dtype", "is_cpu")
 
 
 class TensorTable:
-    """Makes the ``Strided`` array of csrc/dense_plan.h: ``x``, the scale, then the tensors."""
+    """Makes the ``Strided`` array of csrc/fused/plan.h: ``x``, the scale, then the tensors."""
 
     def __init__(self, in_features: int, shapes: dict[int, tuple[int, ...]]) -> None:
         self._in_features = in_features

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._backend import choose_backend
 from .._native import launch, pointer
 
-# The order is that of `Op` in csrc/gaussian.h.
+# The order is that of `Op` in csrc/gaussian/gaussian.h.
 OPS = (
     "log_prob",
     "mahalanobis",

@@ -1,0 +1,98 @@
+// What Python hands to the dense kernel: a list of steps over blocks of scratch memory.
+// spatialvar_cuda/kernels/_fused/plan.py packs these structs, field for field.
+#pragma once
+
+#include <cstdint>
+
+namespace sv {
+
+using Index = int64_t;
+
+namespace dense_plan {
+
+constexpr Index kAbsent = -1;
+
+// A block has one row per feature, and a row is [lane][sample of the tile].
+enum class Arena : Index {
+  kZeros,       // An absent operand.
+  kJets,        // Lanes: the value, then m tangents, then the pairs a <= b, as far as planned.
+  kCotangents,  // One lane per output.
+  kTables,      // One lane, and three planes of rows: f', f'' and f.
+};
+
+// A block of size 1 reads as that row repeated.
+struct Block {
+  Arena arena;
+  Index offset, size;
+};
+
+// Steps marked + add their result to `addend`.
+enum class Op : Index {
+  kSeed,       //   x, with its tangents; or else tensors[first], a row per sample, with none
+  kIdentity,   //   the cotangent of the output
+  kLinear,     // + tensors[first] @ a + tensors[second], on `third` lanes; the others are zero
+  kTranspose,  // + tensors[first].T @ a
+  kScale,      // + a times coefficients[first], whose shift goes to the value of a jet
+  kAdd,        // + scalars[0] * a
+  kActivate,   // + Function(first) of a, after coefficients[second]; also fills the table b
+  kMultiply,   // + the jet of a * b
+  kWeigh,      // + every lane of a times the first lane of b
+  kSum,        // + scalars[0] * the sum of the rows of a
+  kMax,        //   the largest value in a, with no derivatives
+  kRoute,      // + rows of a, moved by routes[first : first + second]
+  kContract,   //   adds to the Hessian: cotangent a, jet b, and the table or other factor c
+  kJacobian,   //   writes the Gram of a jet's tangents, or of the input's cotangent
+  kFinish,     //   writes the Hessian's Gram and trace, given the output a
+};
+
+enum class Function : Index {
+  kRelu, kLeakyRelu, kHardtanh, kElu, kTanh, kSigmoid, kSilu, kGelu, kGeluTanh, kSoftplus,
+  kMish, kExp, kLog, kSin, kCos, kSqrt, kRsqrt, kReciprocal, kSquare,
+};
+
+struct Step {
+  Op op;
+  Block out, a, b, c, addend;
+  Index first, second, third;
+  double scalars[3];
+};
+
+// `size` scales, then `size` shifts, made on each call from tensors that may each be absent:
+//   scale = scalars[0] * weight / sqrt(variance + eps)
+//   shift = scalars[1] * bias + scalars[2] - mean * scale
+struct Coefficients {
+  Index offset, size;
+  Index weight, bias, mean, variance;
+  double scalars[3], eps;
+};
+
+struct Route {
+  Index from, to;
+};
+
+// Where the Hessian is when the last step runs.
+enum class Hessian : Index { kZero, kInJets, kContracted };
+
+struct Plan {
+  Index inputs, outputs, jet_lanes;
+  Hessian hessian;
+  Index jet_rows, cotangent_rows, table_rows;
+  Index step_count, coefficient_count, coefficient_elements;
+  // The steps, coefficients and routes follow, in that order.
+  const Step* steps() const { return reinterpret_cast<const Step*>(this + 1); }
+  const Coefficients* coefficients() const {
+    return reinterpret_cast<const Coefficients*>(steps() + step_count);
+  }
+  const Route* routes() const {
+    return reinterpret_cast<const Route*>(coefficients() + coefficient_count);
+  }
+};
+
+// Strides are in elements. A vector has only a row stride.
+struct Strided {
+  const void* data;
+  Index row_stride, column_stride;
+};
+
+}  // namespace dense_plan
+}  // namespace sv

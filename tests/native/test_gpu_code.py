@@ -1,0 +1,126 @@
+"""What can be learnt about the GPU kernels with no GPU: from compilers, and from real threads."""
+
+import functools
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from spatialvar_cuda.kernels import _taylor_checks, _tiles
+
+ROOT = Path(__file__).parents[2]
+CSRC = ROOT / "csrc"
+HERE = Path(__file__).parent
+DRIVERS = sorted(path.name for path in HERE.glob("*_race.cpp"))
+TILES = {tile for table in vars(_tiles).values() if isinstance(table, tuple) for tile in table}
+SHARED_BYTES = 99 * 1024  # sm_86 and sm_89 give a block this much, sm_80 and sm_90 more
+SPILLED_BYTES = 64  # ptxas may park a few words to fit one more block; more is a tile too large
+
+
+def run(*command, **environment):
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+def report(script, *arguments):
+    pytest.importorskip("triton")
+    command = sys.executable, Path(__file__).with_name(script), "--json", *arguments
+    result = run(*command, TRITON_INTERPRET="0")
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_every_triton_tile_compiles_within_the_limits(arch):
+    rows = report("triton_report.py", f"--archs={arch}")
+    assert {tuple(row["tile"]) for row in rows} == TILES
+    for row in rows:
+        assert row["shared_bytes"] <= SHARED_BYTES, row
+        assert row["spilled_bytes"] <= SPILLED_BYTES, row
+        assert "16" in row["global_loads"], row
+        if row["kernel"].startswith("contraction"):
+            assert row["matrix"], row
+        else:  # only the contraction asks for TF32, and it splits each value in two
+            assert "tf32" not in row["matrix"], row
+
+
+@pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
+@pytest.mark.parametrize(
+    "source", sorted(str(path.relative_to(CSRC)) for path in CSRC.rglob("*.cu"))
+)
+def test_cuda_compiles_with_no_warning_and_no_spill(source):
+    rows = report("cuda_report.py", CSRC / source)
+    assert {row["arch"] for row in rows} == {80, 90}
+    for row in rows:
+        assert row["spilled_bytes"] == 0, row
+        if row["kernel"].startswith("Contraction"):
+            assert set(row["shared_loads"]) == {"16"}, row
+        if "Packet" in row["kernel"]:
+            assert "16" in row["global_loads"], row
+
+
+def test_the_doctor_runs_every_triton_tile(monkeypatch):
+    launch = pytest.importorskip("spatialvar_cuda.kernels._triton_launch")
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    seen = set()
+    monkeypatch.setattr(launch, "_launch", lambda _, grid, tile, *args, **flags: seen.add(tile))
+    for dtype in (torch.float32, torch.float64):
+        for check in _taylor_checks.checks(device, dtype):
+            check.run("triton")
+    assert seen == TILES
+
+
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    """Runs a driver under a sanitizer, without the barrier that ``drop`` names."""
+    compiler = shutil.which("c++") or pytest.skip("needs a C++ compiler")
+    folder = tmp_path_factory.mktemp("race")
+    # Older sanitizers cannot lay out their memory under the address randomisation of newer kernels.
+    prefix = ["setarch", "-R"] if shutil.which("setarch") else []
+    if prefix and run(*prefix, "true").returncode:
+        prefix = []
+
+    @functools.cache
+    def build(driver, sanitizer):
+        program = folder / f"{driver}.{sanitizer}"
+        flags = ["-std=c++17", "-O1", "-g1", "-w", "-pthread", "-fno-sanitize-recover=all"]
+        result = run(
+            compiler, *flags, f"-fsanitize={sanitizer}", f"-I{CSRC}", HERE / driver, "-o", program
+        )
+        assert result.returncode == 0, result.stderr
+        return program
+
+    def start(driver, sanitizer, drop=None):
+        options = {"TSAN_OPTIONS": "halt_on_error=1", "ASAN_OPTIONS": "detect_leaks=0"}
+        options |= {"SV_DROP_SYNC": drop} if drop else {}
+        return run(*prefix, build(driver, sanitizer), **options)
+
+    return start
+
+
+@pytest.mark.parametrize("sanitizer", ["thread", "address"])
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_cuda_bodies_are_right_on_real_threads(driver, sanitizer, sanitized):
+    result = sanitized(driver, sanitizer)
+    assert result.returncode == 0, result.stderr
+
+
+def barriers(*headers):
+    for header in headers:
+        for number, line in enumerate((CSRC / header).read_text().splitlines(), 1):
+            if "team.sync()" in line:
+                yield f"{Path(header).name}:{number}"
+
+
+@pytest.mark.parametrize(
+    ("driver", "drop"),
+    [(driver, "all") for driver in DRIVERS]
+    + [("taylor_race.cpp", site) for site in barriers("gram/gram.h", "contraction/contraction.h")],
+)
+def test_a_removed_barrier_is_caught(driver, drop, sanitized):
+    result = sanitized(driver, "thread", drop)
+    assert result.returncode != 0 and "ThreadSanitizer: data race" in result.stderr
