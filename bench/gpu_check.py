@@ -73,9 +73,18 @@ def plan(out: Path, arch: str, rehearse: bool) -> Iterator[Stage]:
         options = [f"--tool={tool}", "--error-exitcode=1", f"--kernel-name=regex={KERNELS}"]
         exact = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or an overrun stays inside torch's pool
         checks.append(Step(tool, ["compute-sanitizer", *options, *DOCTOR], exact, ran))
-    for name in ("gram_kernel", "contraction_kernel", "jet_kernel", "registered_ops"):
+    for name in (
+        "gram_kernel",
+        "contraction_kernel",
+        "jet_kernel",
+        "gaussian_kernel",
+        "registered_ops",
+    ):
         checks.append(Step(f"test_{name}", [*PYTEST, f"tests/kernels/test_{name}.py"]))
-    checks += [Step(f"test_{name}", [*PYTEST, f"tests/{name}"]) for name in ("gaussian", "taylor")]
+    checks += [
+        Step(f"test_{name}", [*PYTEST, f"tests/{name}"])
+        for name in ("distributions", "layer", "taylor")
+    ]
     alone = {"OMP_NUM_THREADS": "1"}
     yield Stage(0.45, [step._replace(variables={**alone, **step.variables}) for step in checks])
 

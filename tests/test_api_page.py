@@ -5,7 +5,7 @@ from pathlib import Path
 
 import spatialvar_cuda as sv
 
-PAGE = (Path(__file__).parents[2] / "docs" / "api.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
 
 
 def test_every_public_name_is_documented():
