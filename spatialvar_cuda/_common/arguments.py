@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..kernels._gaussian.faults import is_traced
+from .torch_private import is_traced
 
 Reduction = Literal["mean", "sum", "none"]
 _REALS = (torch.float32, torch.float64)

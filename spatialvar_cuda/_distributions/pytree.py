@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torch.utils import _pytree as pytree
-
+from .._common.torch_private import pytree
 from ..kernels._gaussian.twin import Parts
 from .gaussian import Gaussian, _build
 from .moments import Moments

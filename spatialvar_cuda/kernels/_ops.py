@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _get_tracing_state, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+
+from .._common.torch_private import exporting, in_forward_mode, in_transform, recording
 
 _LIBRARY = torch.library.Library("spatialvar", "FRAGMENT")
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str})
@@ -15,7 +15,7 @@ _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, st
 
 def tracing(*args: object) -> bool:
     """Whether something is recording or faking this call, so that no pointer may be taken."""
-    if is_compiling() or _len_torch_dispatch_stack() or _get_tracing_state():
+    if is_compiling() or recording():
         return True
     for arg in args:  # noqa: SIM110 (a generator costs more than the checks)
         if type(arg) not in _PLAIN and isinstance(arg, Tensor):
@@ -23,14 +23,9 @@ def tracing(*args: object) -> bool:
     return False
 
 
-def exporting() -> bool:
-    """Like ``is_exporting``, which in torch 2.11 is also true under ``torch.compile``."""
-    return torch.compiler._is_exporting_flag
-
-
 def transforming() -> bool:
     """Whether ``torch.func`` or forward-mode autodiff is active. Only the twins serve those."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return in_transform() or in_forward_mode()
 
 
 def needs_twin() -> bool:
@@ -45,11 +40,6 @@ def needs_grad(*tensors: Tensor | None) -> bool:
             if tensor is not None and tensor.requires_grad:
                 return True
     return False
-
-
-def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """``function.apply`` without its wrapper, which takes 5 µs and serves only ``torch.func``."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def define_op(

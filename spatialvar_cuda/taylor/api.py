@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._common.torch_private import exporting
 from ..kernels._backend import Backend
-from ..kernels._ops import exporting, tracing
+from ..kernels._ops import tracing
 from ._options import DEFAULT_MEMORY_LIMIT, Options, Strategy
 from .capture.cache import canonical, memory_of
 from .capture.problem import Problem

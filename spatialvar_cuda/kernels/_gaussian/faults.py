@@ -5,12 +5,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from ..._common.torch_private import is_traced
 from . import twin
-
-
-def is_traced() -> bool:
-    """Whether tensors may have no values to read: under a compiler or ``torch.func``."""
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
 def first_row(flags: Tensor) -> int:

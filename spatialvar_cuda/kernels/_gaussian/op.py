@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._ops import define_op, exporting, needs_grad, tracing, transforming
+from ..._common.torch_private import exporting, is_traced, is_virtual
+from .._ops import define_op, needs_grad, tracing, transforming
 from . import launch as native
 from . import twin
-from .faults import first_row, is_traced, raise_fault
+from .faults import first_row, raise_fault
 from .launch import Inputs
 from .twin import Parts
 
@@ -20,7 +21,6 @@ _INPUTS = (
     "Tensor mean, Tensor target, Tensor? covariance, Tensor? k1, Tensor? jacobian_gram, "
     "Tensor? k2, Tensor? hessian_gram, Tensor? factor"
 )
-_is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 def evaluate(
@@ -154,7 +154,7 @@ class _LogProb(torch.autograd.Function):
 
 def _needs_twin(upstream: Tensor) -> bool:
     """Whether this backward pass is itself being differentiated or batched."""
-    return torch.is_grad_enabled() or transforming() or _is_batched(upstream)
+    return torch.is_grad_enabled() or transforming() or is_virtual(upstream)
 
 
 def _gradients(

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from ..._common.torch_private import applier, is_virtual
 from .. import _twins
 from .._backend import Backend, check_backend
 from .._operands import check_leading, check_like
-from .._ops import applier, needs_grad, needs_twin, transforming
+from .._ops import needs_grad, needs_twin, transforming
 from . import op as _gram_ops
 
 
@@ -151,10 +152,7 @@ def _backward_backend(ctx: Any, grad: Tensor) -> Backend | None:
 
 
 def _virtual(grad: Tensor) -> bool:
-    """Whether autograd sent a gradient with no plain memory behind it: a batch, or a lazy zero."""
-    if is_compiling():
-        return False
-    return torch._C._functorch.is_legacy_batchedtensor(grad) or grad._is_zerotensor()
+    return not is_compiling() and is_virtual(grad)
 
 
 class _Gram(torch.autograd.Function):

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules import module as hooks
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from ...kernels._ops import exporting
+from ..._common.torch_private import exporting
 from ..errors import ModelError
 from .holdings import Holdings
 from .shield import Shield

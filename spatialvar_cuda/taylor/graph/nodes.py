@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from ..._common.torch_private import OpOverload, schema
 from ...kernels._backend import Backend
 from .lanes import Coefficient, Lanes
 
@@ -180,7 +180,7 @@ class Template:
         self.nodes: list[Node] = []
         self.names: list[str] = []
         self.named = {name: self._extract(name, value) for name, value in named.items()}
-        self._keywords = [a.name for a in op._schema.arguments if a.kwarg_only]
+        self._keywords = [a.name for a in schema(op).arguments if a.kwarg_only]
 
     def _extract(self, name: str, value: Any) -> Any:
         if isinstance(value, Node):

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._common.torch_private import below_autograd
 from .._options import DEFAULT_PROBES, Options
 from ..graph.program import Program, Section
-from . import strategies as _strategies
+from . import strategies
 from .passes import pull_back
 from .planner import Plan
 from .seed import Seed, square_root
@@ -24,7 +25,7 @@ def execute(
     tensors = program.tensors(arguments)
     # Even under no_grad, autograd's bookkeeping is a good part of the time of a small op.
     needed = torch.is_grad_enabled() or program.section.uses_autograd
-    with nullcontext() if needed else torch._C._AutoDispatchBelowADInplaceOrView():
+    with nullcontext() if needed else below_autograd():
         return run_passes(program, plan, tensors, len(arguments[0]), seed, options, trace)
 
 
@@ -57,14 +58,14 @@ def run_passes(
     def compute(scale: Tensor | None, factor: Tensor | None, *tensors: Tensor) -> Terms:
         output, states = program.evaluate(tensors)
         start = Seed(seed.size, scale, factor)
-        chunk = _strategies.Chunk(
+        chunk = strategies.Chunk(
             plan.section, states, output, start, options.backend, curved, trace, plan.groups
         )
         if plan.strategy == "sketch":
-            return _strategies.sketch(chunk, options.probes or DEFAULT_PROBES)
+            return strategies.sketch(chunk, options.probes or DEFAULT_PROBES)
         if plan.form == "units":
-            return _strategies.sweep_units(chunk)
-        return _strategies.jets(chunk) if plan.strategy == "jets" else _strategies.sweep(chunk)
+            return strategies.sweep_units(chunk)
+        return strategies.jets(chunk) if plan.strategy == "jets" else strategies.sweep(chunk)
 
     if batch is None or plan.rows >= batch:
         return compute(seed.scale, seed.factor, *tensors)

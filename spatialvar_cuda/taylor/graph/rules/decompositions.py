@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...._common.torch_private import schema
+
 Decomposition = Callable[..., Any]
 DECOMPOSITIONS: dict[str, Decomposition] = {}
 Axes = list[int] | None
@@ -270,7 +272,7 @@ def _extreme(op: Any, x: Tensor, axes: Axes, keep: bool) -> Tensor:
 
 @_decomposes("max", "min", "median", "kthvalue", "sort", "topk", "cummax", "cummin")
 def _select(op: Any, x: Tensor, *args: Any) -> Any:
-    named = dict(zip((argument.name for argument in op._schema.arguments[1:]), args, strict=True))
+    named = dict(zip((argument.name for argument in schema(op).arguments[1:]), args, strict=True))
     if "dim" not in named:
         extreme = {"max.default": torch.amax, "min.default": torch.amin}.get(op.__name__)
         return NotImplemented if extreme is None else extreme(x)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...._common.torch_private import exact_convolution
 from ..lanes import Lanes
 from ..nodes import Node, Tangents, Template, per_sample
 
@@ -78,11 +79,7 @@ class Convolution(_Weighted):
         images = tensor.flatten(0, len(leading) - 1)
         images, weight = _channels_last(images), _channels_last(weight)
         geometry = (self.stride, self.padding, self.dilation, transposed, extra, self.groups)
-        if not images.is_cuda:
-            return torch.convolution(images, weight, bias, *geometry).unflatten(0, leading)
-        # The public functions let cuDNN round to TF32.
-        cudnn = (False, torch.are_deterministic_algorithms_enabled(), True, False)
-        return torch._convolution(images, weight, bias, *geometry, *cudnn).unflatten(0, leading)
+        return exact_convolution(images, weight, bias, *geometry).unflatten(0, leading)
 
     def forward(self, tensor: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return self._convolve(tensor, weight, bias, self.transposed, self.extra)

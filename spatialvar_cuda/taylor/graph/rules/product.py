@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...._common.torch_private import einsum
 from ....kernels._backend import Backend
 from ....kernels._ops import tracing
 from ..lanes import Lanes, total
@@ -150,7 +151,7 @@ def _both(tangents: Tangents) -> tuple[Tensor, Tensor]:
 def _fold(leading: str, left: Tensor, right: Tensor, shape: Shape | None) -> Tensor:
     """``left * right``, summed down to ``shape``. ``leading`` is the einsum of the front axes."""
     equation, front = _equation(leading, left.ndim, shape)
-    result = torch._VF.einsum(equation, (left, right))  # type: ignore[attr-defined]
+    result = einsum(equation, left, right)
     return result.reshape(result.shape[:front] + (shape or ()))
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from ...._common.torch_private import OpOverload, safe_softmax
 from ....kernels import contraction
 from ....kernels._backend import Backend
 from ..lanes import Lanes
@@ -32,7 +32,7 @@ class Softmax(Curved):
         self.curved, self.units, self.kept = True, self.size, self.size
 
     def value(self, *inputs: Tensor) -> Tensor:
-        return (torch._safe_softmax if self.safe else torch.softmax)(inputs[0], self.axis)
+        return (safe_softmax if self.safe else torch.softmax)(inputs[0], self.axis)
 
     def linearize(self, inputs: Sequence[Tensor], value: Tensor) -> _State:
         return _State(value)

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from ...._common.torch_private import OpOverload, schema
 from ..nodes import Detach, Node, Template
 from .derivatives import AFFINE, CURVED, PIECEWISE
 from .layers import Convolution, Linear, Mapped
@@ -60,7 +60,7 @@ def _detach(op: OpOverload, named: Named, result: Tensor) -> Node:
 
 @_rule("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "clone")
 def _reshape(op: OpOverload, named: Named, result: Tensor) -> Node | None:
-    return None if op._overloadname == "dtype" else reshape(named["self"], result.shape)
+    return None if schema(op).overload_name == "dtype" else reshape(named["self"], result.shape)
 
 
 @_rule("_to_copy")
