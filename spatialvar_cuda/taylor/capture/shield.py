@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..graph.rules.rewrites import REWRITES
 from .watch import storage_of, tensors_in
 
 _WRITERS = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"})
@@ -67,6 +68,8 @@ class Shield(TorchFunctionMode):
             if (held := self._protected.get(storage_of(target))) is not None:
                 self.writes += 1
                 self._save(held)
+        if func in REWRITES and (result := REWRITES[func](*args, **kwargs)) is not NotImplemented:
+            return result
         return func(*args, **kwargs)
 
     def __exit__(self, *exception: Any) -> None:
