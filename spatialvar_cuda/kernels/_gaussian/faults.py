@@ -5,7 +5,6 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from ..._common.torch_private import is_traced
 from . import twin
 
 
