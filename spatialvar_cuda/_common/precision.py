@@ -5,6 +5,8 @@ from typing import Self
 
 from torch import Tensor, nn
 
+from .torch_private import own_buffers
+
 
 class WideBuffers(nn.Module):
     """A module whose own buffers keep their dtype under ``half()`` and ``bfloat16()``.
@@ -13,10 +15,10 @@ class WideBuffers(nn.Module):
     """
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        before = dict(self._buffers)
+        before = dict(own_buffers(self))
         super()._apply(fn, recurse)
         for name, old in before.items():
-            new = self._buffers[name]
+            new = own_buffers(self)[name]
             if old is not None and new is not None and new.element_size() < 4:
-                self._buffers[name] = old.to(new.device)
+                own_buffers(self)[name] = old.to(new.device)
         return self

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._common.rows import Rows, join_rows, map_tensors, take_rows
+
 
 @dataclass(frozen=True, eq=False)
 class Expansion:
@@ -30,14 +32,14 @@ class Expansion:
     def __len__(self) -> int:
         return len(self.mean)
 
-    def __getitem__(self, rows: slice | Sequence[int] | Tensor) -> "Expansion":
+    def __getitem__(self, rows: Rows) -> "Expansion":
         if isinstance(rows, int):
             raise TypeError(f"rows must keep the batch axis: use [[{rows}]], not [{rows}].")
         return self._map(lambda value: take_rows(value, rows, len(self)))
 
     def to(self, device: torch.device | str) -> "Expansion":
         """The same on ``device``."""
-        return self._map(lambda value: value.to(device) if isinstance(value, Tensor) else value)
+        return self._map(lambda value: map_tensors(lambda tensor: tensor.to(device), value))
 
     def _values(self) -> tuple[Any, ...]:
         return self.mean, self.point, self.jacobian_gram, self.hessian_gram, *self.extras
@@ -50,21 +52,7 @@ class Expansion:
         return self._with([function(value) for value in self._values()])
 
 
-def _is_per_row(value: Any, count: int) -> bool:
-    return isinstance(value, Tensor) and value.ndim > 0 and len(value) == count
-
-
-def take_rows(value: Any, rows: slice | Sequence[int] | Tensor, count: int) -> Any:
-    """``value[rows]`` if it is a tensor of ``count`` rows. Anything else is shared by all rows."""
-    return value[rows] if _is_per_row(value, count) else value
-
-
 def concatenate(chunks: Sequence[Expansion]) -> Expansion:
     """The rows of all ``chunks``, in order."""
-
-    def join(values: tuple[Any, ...]) -> Any:
-        per_row = all(map(_is_per_row, values, map(len, chunks)))
-        return torch.cat(values) if per_row else values[0]
-
-    columns = zip(*(chunk._values() for chunk in chunks), strict=True)
-    return chunks[0]._with([join(values) for values in columns])
+    values = [chunk._values() for chunk in chunks]
+    return chunks[0]._with(join_rows(values, list(map(len, chunks))))

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from .._common.arguments import apply_mask, as_real, as_target, reads_values
 from .._common.precision import WideBuffers
+from .._common.rows import take_rows
 from .._distributions.gaussian import Gaussian
 from .._distributions.statistics import centre_and_spread
-from .._heads.expansion import Expansion, concatenate, take_rows
+from .._heads.expansion import Expansion, concatenate
 from .._heads.learned import SpatialVarianceHead
 from ..kernels._gaussian.faults import refuse_infinite_targets, refuse_values
-from ..taylor import Options, evaluating, taylor_terms
+from ..taylor import Options, in_eval_mode, taylor_terms
 from .model import (
     Model,
     call_and_capture,
@@ -114,10 +115,13 @@ class SpatialVariance(WideBuffers):
             input_covariance: Replaces the layer's for this call. It may be ``(B, m, m)`` too.
         """
         if not isinstance(x, Expansion):
-            x = self._expand(x, context, input_covariance)
+            x = self._expand(self.model, x, context, input_covariance)
         elif context or input_covariance is not None:
             raise ValueError("With an Expansion, pass context and input_covariance to precompute.")
-        coefficients = self.head(x.point, *x.extras)
+        return self._distribution(self.head, x)
+
+    def _distribution(self, head: Model, x: Expansion) -> Gaussian:
+        coefficients = head(x.point, *x.extras)
         if not isinstance(coefficients, tuple | list) or len(coefficients) != 3:
             raise TypeError(
                 f"head must return (k1, k2, factor), got {type(coefficients).__name__}."
@@ -160,13 +164,12 @@ class SpatialVariance(WideBuffers):
         sets the units in which the derivatives are taken. Context tensors with as many rows as
         ``x`` are split along with it.
         """
-        chunks = []
-        with evaluating(self):
-            for rows in _batches(x, batch_size):
-                noise = input_covariance
-                if noise is not None and noise.ndim == 3:
-                    noise = take_rows(noise, rows, len(x))
-                chunks.append(self._expand(x[rows], _take(context, rows, len(x)), noise))
+        model, chunks = in_eval_mode(self.model), []
+        for rows in _batches(x, batch_size):
+            noise = input_covariance
+            if noise is not None and noise.ndim == 3:
+                noise = take_rows(noise, rows, len(x))
+            chunks.append(self._expand(model, x[rows], take_rows(context, rows, len(x)), noise))
         return concatenate(chunks)
 
     @torch.no_grad()
@@ -199,7 +202,7 @@ class SpatialVariance(WideBuffers):
         if len(y) > max_rows:
             order = torch.randperm(len(y), generator=torch.Generator().manual_seed(0), device="cpu")
             rows = order[:max_rows]
-            x, y, context = x[rows], y[rows], _take(context, rows, len(y))
+            x, y, context = x[rows], y[rows], take_rows(context, rows, len(y))
         unseen = y.isnan().all(0).nonzero().flatten().tolist()
         if unseen:
             raise ValueError(f"y must have a value for every target, but {unseen} have none.")
@@ -212,25 +215,25 @@ class SpatialVariance(WideBuffers):
         return self
 
     def _measure_inputs(self, x: Tensor, context: tuple[Any, ...], batch_size: int) -> None:
-        with evaluating(self):
-            points = [
-                self._run(x[rows], _take(context, rows, len(x))).point
-                for rows in _batches(x, batch_size)
-            ]
+        model = in_eval_mode(self.model)
+        points = [
+            self._run(model, x[rows], take_rows(context, rows, len(x))).point
+            for rows in _batches(x, batch_size)
+        ]
         spread = centre_and_spread(torch.cat(points))[1]
         if self.input_variance is not None:
             self.input_variance.copy_(spread.square() if spread.any() else torch.ones_like(spread))
 
-    def _run(self, x: Tensor, context: tuple[Any, ...]) -> Expansion:
-        """One call of the model: the mean, the extras and the point of expansion."""
+    def _run(self, model: Model, x: Tensor, context: tuple[Any, ...]) -> Expansion:
+        """One call of the model or its stand-in: the mean, the extras and the point."""
         check_batch(x)
         rows, at = x.shape[0], self.options.at
         name = "x" if at is None else f"The output of {at!r}"
         if at is None:
             point = flatten_rows(name, x, rows, "in_features", self.in_features)
-            output = call_model(self.model, x, context)
+            output = call_model(model, x, context)
         else:
-            output, point = call_and_capture(self.model, self.proxy, at, x, context)
+            output, point = call_and_capture(model, self.proxy, at, x, context)
             point = flatten_rows(name, point, rows, "in_features", self.in_features)
         mean, *extras = output if isinstance(output, tuple | list) else (output,)
         if not isinstance(mean, Tensor):
@@ -247,16 +250,19 @@ class SpatialVariance(WideBuffers):
         flat = as_real("The model's output", flat)
         return Expansion(flat, point, None, None, tuple(extras), tuple(mean.shape[1:]))
 
-    def _expand(self, x: Tensor, context: tuple[Any, ...], noise: Tensor | None) -> Expansion:
+    def _expand(
+        self, model: Model, x: Tensor, context: tuple[Any, ...], noise: Tensor | None
+    ) -> Expansion:
         if self._order == 0:
-            return self._run(x, context)
+            return self._run(model, x, context)
         source = self.model if self.proxy is None else self.proxy
         refuse_recomputation(source)
-        run = self._run(x, context)
+        run = self._run(model, x, context)
         if noise is None:
             noise = self.input_covariance
         metric = self.input_variance if noise is None else noise
         shifts = self._order == 2 and noise is not None
+        checked = self.proxy is None and reads_values(x, self.validate_args)
         jacobian_gram, hessian_gram, trace = taylor_terms(
             source,
             x,
@@ -265,6 +271,7 @@ class SpatialVariance(WideBuffers):
             metric,
             shifts,
             validate=self.validate_args is not False,
+            mean=run.mean if checked else None,
         )
         if jacobian_gram.shape[1] != self.out_features:
             raise ValueError(
@@ -289,7 +296,3 @@ def _batches(x: Tensor, batch_size: int) -> list[slice]:
     if not isinstance(batch_size, int) or batch_size < 1:
         raise ValueError(f"batch_size must be a positive integer, got {batch_size!r}.")
     return [slice(start, start + batch_size) for start in range(0, max(len(x), 1), batch_size)]
-
-
-def _take(context: tuple[Any, ...], rows: slice | Tensor, count: int) -> tuple[Any, ...]:
-    return tuple(take_rows(value, rows, count) for value in context)

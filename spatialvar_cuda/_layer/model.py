@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..taylor import capture_point, evaluating
+from .._common.torch_private import backward_pass
+from ..taylor import in_eval_mode, tapped
 
 Model = Callable[..., Any]
 
@@ -36,7 +37,7 @@ def flatten_rows(what: str, value: Tensor, rows: int, size_name: str, size: int)
 
 def refuse_recomputation(model: Model) -> None:
     """A checkpoint's second run would move the running statistics, and the terms with them."""
-    if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
+    if torch.compiler.is_compiling() or backward_pass() == -1:
         return
     for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
         if module.training and getattr(module, "track_running_stats", False):
@@ -69,10 +70,6 @@ def call_and_capture(
 ) -> tuple[Any, Tensor]:
     """The output of ``model``, and that of submodule ``at``, which is the proxy's if any."""
     if proxy is None:
-        with capture_point(model, at) as seen:
-            output = call_model(model, x, context)
-    else:
-        output = call_model(model, x, context)
-        with evaluating(proxy), capture_point(proxy, at) as seen:
-            call_model(proxy, x, context)
-    return output, seen.point
+        return tapped(model, at, lambda: call_model(model, x, context))
+    output, proxy = call_model(model, x, context), in_eval_mode(proxy)
+    return output, tapped(proxy, at, lambda: call_model(proxy, x, context))[1]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._distributions.gaussian import Gaussian
 from .._layer import SpatialVariance
-from ..taylor import evaluating
+from ..taylor import in_eval_mode
 from ._head import Covariance, PoseHead
 from ._hourglass import HourglassConfig, StackedHourglass
 from ._images import ImageLike, Source, box_frame, grid_to_image, open_image, to_tensor
@@ -80,8 +80,9 @@ class PoseModel(nn.Module):
         observed = self._observed(known or {})
         size, like = self.config.crop_size, next(self.parameters())
         crop = to_tensor([Source.of(picture, frame, size).crop(frame, size)]).to(like)
-        with evaluating(self):
-            dist = self(crop)[0]
+        dist = self.layer._distribution(in_eval_mode(self.layer.head), self.layer.precompute(crop))[
+            0
+        ]
         to_image = grid_to_image(frame, self.config.heatmap_size)
         shift = dist.mean.new_tensor(to_image[:2, 2]).repeat(self.config.joints)
         dist = dist.affine(shift=shift, scale=float(to_image[0, 0]))

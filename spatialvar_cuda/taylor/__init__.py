@@ -2,7 +2,8 @@
 
 from ._options import Options
 from .api import Curvature, curvature, explain, taylor_terms
-from .capture.sandbox import capture_point, evaluating
+from .capture.stand_ins import in_eval_mode
+from .capture.tap import tapped
 from .capture.user_rules import register_rule
 from .explanation import Explanation
 from .run.terms import Terms
@@ -12,10 +13,10 @@ __all__ = [
     "Explanation",
     "Options",
     "Terms",
-    "capture_point",
     "curvature",
-    "evaluating",
     "explain",
+    "in_eval_mode",
     "register_rule",
+    "tapped",
     "taylor_terms",
 ]

@@ -2,37 +2,43 @@
 
 import math
 import warnings
-from contextlib import AbstractContextManager, ExitStack
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._common.torch_private import exporting
+from .._common.torch_private import (
+    any_autocast,
+    exporting,
+    in_transform,
+    saved_tensor_hooks,
+    suspend_saved_tensor_hooks,
+)
 from ..kernels._backend import Backend
 from ..kernels._ops import tracing
 from ._options import DEFAULT_MEMORY_LIMIT, Options, Strategy
-from .capture.cache import canonical, memory_of
+from .capture.cache import Recording, canonical, memory_of
 from .capture.problem import Problem
-from .capture.sandbox import Model
+from .capture.stand_ins import Model
+from .capture.switches import hold, restoring, rounding
+from .capture.verify import quickly_agree
 from .errors import ModelError, Unsupported
 from .explanation import Explanation, explain_autodiff, explain_plan
 from .export import exported_terms
-from .graph.program import Program
 from .run.autodiff import autodiff, survey
 from .run.execute import execute
 from .run.planner import Job, plan
 from .run.seed import Seed
 from .run.terms import Terms
 
+T = TypeVar("T")
+
 _SLOW = (
     "spatialvar_cuda is using its exact but slow path because {}. register_rule can add a rule, "
     'and strategy="autodiff" accepts the slow path silently.'
-)
-_CUT = (
-    "Part of the model runs under no_grad. As in autograd, its output is held fixed and adds "
-    "nothing to the terms. To include it, freeze its weights with requires_grad_(False) instead. "
-    "If that is what you want, call detach() on its input."
 )
 
 
@@ -93,15 +99,17 @@ def explain(
     """Say how ``curvature`` would run with the same arguments, what it would cost, and why."""
     settings = Options(**options)
     problem = Problem.of(model, x, context, settings.at)
-    graph = settings.differentiable and torch.is_grad_enabled()
-    with _plain_modes(x, graph):
-        program, problem, obstacle = _program(problem, settings)
-        if program is None:
-            return explain_autodiff(survey(problem, settings, graph), obstacle)
+
+    def describe(graph: bool, exact: bool) -> Explanation:
+        try:
+            program, _, guard = _recording(problem, settings)
+        except Unsupported as obstacle:
+            return explain_autodiff(survey(problem, settings, graph), str(obstacle))
         seed = Seed.of(input_covariance, program.point.size, x, program.dtype)
-        job = _job(problem, seed, graph)
-        cached = any(known is program for *_, known in memory_of(problem.model).recordings)
-        return explain_plan(program, plan(program, settings, job), settings, job, cached)
+        job = _job(x, seed, graph)
+        return explain_plan(program, plan(program, settings, job), settings, job, guard is not None)
+
+    return restoring(_in_plain_modes, describe, x, settings)
 
 
 def taylor_terms(
@@ -112,98 +120,121 @@ def taylor_terms(
     input_covariance: Tensor | None = None,
     trace: bool = False,
     validate: bool = True,
+    mean: Tensor | None = None,
 ) -> Terms:
     """``curvature`` with its options checked beforehand and, with ``trace``, ``Tr(H_i C)``.
 
-    Without ``validate``, the values of ``x`` and ``input_covariance`` are trusted.
+    Without ``validate``, the values of ``x`` and ``input_covariance`` are trusted. ``mean`` is
+    what the model has just returned, ``(B, n)``. A recording that does not give it is made again.
     """
     if exporting():
         problem = Problem.of(model, x, context, options.at)
         return exported_terms(problem, options, input_covariance, trace)
     run = torch.compiler.disable(_terms) if torch.compiler.is_compiling() else _terms
-    return run(model, x, context, options, input_covariance, trace, validate)
+    return run(model, x, context, options, input_covariance, trace, validate, mean)
 
 
 def _terms(
-    model: Model,
-    x: Tensor,
-    context: tuple[Any, ...],
-    options: Options,
-    covariance: Tensor | None,
-    trace: bool,
-    validate: bool,
+    model: Model, x: Tensor, context: tuple[Any, ...], options: Options, *rest: Any
 ) -> Terms:
     problem = Problem.of(canonical(model), x, context, options.at)
-    graph = options.differentiable and torch.is_grad_enabled()
-    with _plain_modes(x, graph):
-        if validate and x.is_cpu and not (math.isfinite(x.sum().item()) or x.isfinite().all()):
+    return restoring(_in_plain_modes, _Call(problem, options, *rest).terms, x, options)
+
+
+@dataclass
+class _Call:
+    problem: Problem
+    options: Options
+    covariance: Tensor | None
+    trace: bool
+    validate: bool
+    mean: Tensor | None
+
+    def terms(self, graph: bool, exact: bool) -> Terms:
+        x = self.problem.x
+        if self.validate and x.is_cpu and not (math.isfinite(x.sum().item()) or x.isfinite().all()):
             row = int((~x.isfinite()).nonzero()[0, 0])
             raise ValueError(f"x must be finite, but row {row} holds NaN or infinity.")
-        program, problem, obstacle = _program(problem, options)
-        if program is None:
-            terms = autodiff(problem, options, covariance, trace, graph)
-            if obstacle is not None:
-                _warn_once(problem.model, _SLOW.format(obstacle))
-            return terms
-        if program.cut_by_mode:
-            _warn_once(problem.model, _CUT)
-        seed = Seed.of(covariance, program.point.size, x, program.dtype, validate)
+        try:
+            return self._fast(graph, self.mean if exact else None)
+        except Unsupported as error:
+            obstacle = str(error)
+        terms = self._slow(graph)
+        if obstacle:
+            _warn_once(self.problem.model, _SLOW.format(obstacle))
+        return terms
+
+    def _fast(self, graph: bool, mean: Tensor | None) -> Terms:
+        x, options = self.problem.x, self.options
+        recording = _recording(self.problem, options)
+        program, arguments = recording.program, recording.problem.arguments
+        seed = Seed.of(self.covariance, program.point.size, x, program.dtype, self.validate)
         if not x.shape[0]:
-            return Terms.empty(program.output.size, x, trace)
-        best = plan(program, options, _job(problem, seed, graph))
-        return execute(program, best, problem.arguments, seed, options, trace)
+            return Terms.empty(program.output.size, x, self.trace)
+        best = plan(program, options, _job(x, seed, graph))
+        if mean is None or not recording.is_as_called:
+            return execute(program, best, arguments, seed, options, self.trace)
+        output = x.new_empty((x.shape[0], program.output.size), dtype=program.dtype)
+        terms = execute(program, best, arguments, seed, options, self.trace, output)
+        if quickly_agree(output, mean, program.precision):
+            return terms
+        memory_of(self.problem.model).forget()
+        return self._fast(graph, None)
+
+    def _slow(self, graph: bool) -> Terms:
+        try:
+            return autodiff(self.problem, self.options, self.covariance, self.trace, graph)
+        except torch.OutOfMemoryError:
+            raise
+        except (ModelError, RuntimeError):  # Another thread may have been loading weights.
+            pass
+        return autodiff(self.problem.snapshot(), self.options, self.covariance, self.trace, graph)
 
 
-def _plain_modes(x: Tensor, graph: bool) -> AbstractContextManager[Any]:
-    """Leave the caller's modes and hooks. With ``graph``, autograd records the terms."""
-    if torch._C._are_functorch_transforms_active():
+def _in_plain_modes(function: Callable[[bool, bool], T], x: Tensor, options: Options) -> T:
+    """Call ``function(graph, exact)`` outside the caller's modes and hooks.
+
+    With ``graph``, autograd records the terms. ``exact`` says that those modes round nothing.
+    """
+    if in_transform():
         raise RuntimeError(
             "The terms cannot be computed inside a torch.func transform such as grad or vmap. Use "
             "backward(), with differentiable=True if gradients must pass through the terms."
         )
-    top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
-    inference, autocast = torch.is_inference_mode_enabled(), torch._C._is_any_autocast_enabled()
-    if not (inference or autocast or top_hooks(True)):
-        return torch.set_grad_enabled(graph)  # A stack would cost a tenth of a small call.
+    graph = options.differentiable and torch.is_grad_enabled()
+    if switches := rounding(x):
+        hold(*switches)
+    inference, autocast = torch.is_inference_mode_enabled(), any_autocast()
+    if not (inference or autocast or saved_tensor_hooks()):
+        torch.set_grad_enabled(graph)
+        return function(graph, not switches)  # A stack would cost a tenth of a small call.
     with ExitStack() as stack:
         # Checkpointing counts the tensors that are saved, and recording saves some only once.
-        while hooks := top_hooks(True):
-            torch._C._autograd._pop_saved_tensors_default_hooks()
-            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
+        suspend_saved_tensor_hooks(stack)
         if inference:
             stack.enter_context(torch.inference_mode(False))
         if autocast:
             stack.enter_context(torch.autocast(x.device.type, enabled=False))
-        stack.enter_context(torch.set_grad_enabled(graph))
-        return stack.pop_all()
+        torch.set_grad_enabled(graph)
+        return function(graph, not (switches or autocast))
 
 
-def _program(problem: Problem, options: Options) -> tuple[Program | None, Problem, str | None]:
-    """The model's recording and the arguments that it reads, or else why there is none."""
+def _recording(problem: Problem, options: Options) -> Recording:
+    """Raises ``Unsupported`` for the slow path, with no message if that was asked for."""
     if options.strategy == "autodiff":
-        return None, problem, None
-    memory, at = memory_of(problem.model), problem.at
+        raise Unsupported
     try:
-        if at not in memory.frontiers or not len(problem.x):
-            try:
-                return memory.program(problem, options.memory_limit), problem, None
-            except Unsupported:
-                if at is None or not len(problem.x):
-                    raise
-        program, problem = memory.past_frontier(problem, options.memory_limit)
-        memory.frontiers.add(at)
-        return program, problem, None
+        return memory_of(problem.model).recording(problem, options.memory_limit)
     except Unsupported as obstacle:
         if options.strategy == "auto":
-            return None, problem, str(obstacle)
+            raise
         raise ModelError(
             f'strategy="{options.strategy}" cannot serve this model because {obstacle}. '
             'Use "auto", which falls back to autograd.'
         ) from obstacle
 
 
-def _job(problem: Problem, seed: Seed, graph: bool) -> Job:
-    x = problem.x
+def _job(x: Tensor, seed: Seed, graph: bool) -> Job:
     diagonal = seed.factor is None
     return Job(max(x.shape[0], 1), x.device, torch.get_num_threads(), diagonal, graph, tracing(x))
 
@@ -212,4 +243,4 @@ def _warn_once(model: Model, message: str) -> None:
     warned = memory_of(model).warned
     if message not in warned:
         warned.add(message)
-        warnings.warn(message, RuntimeWarning, stacklevel=5)
+        warnings.warn(message, RuntimeWarning, stacklevel=8)

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils._python_dispatch import _disable_current_modes
 
+from .._common.torch_private import is_fake, outside_modes, trace_symbolically
 from ._options import Options
 from .capture.problem import Problem
 from .capture.record import record
@@ -27,11 +26,9 @@ def exported_terms(
 
     Some rules use ``torch.func``, which the exporter cannot follow and ``make_fx`` can.
     """
-    from torch.fx.experimental.proxy_tensor import make_fx
-
     x = problem.x
     try:
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with outside_modes():
             program = record(problem)
     except Unsupported as obstacle:
         raise ModelError(f"This model's terms cannot be exported because {obstacle}.") from obstacle
@@ -49,8 +46,8 @@ def exported_terms(
         start = Seed(seed.size, *tensors[:2])
         return tuple(run_passes(program, best, tensors[2:], None, start, options, trace))
 
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
-        graph = make_fx(replay, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*inputs)
+    with outside_modes(), torch.no_grad():
+        graph = trace_symbolically(replay, *inputs)
     graph.graph.eliminate_dead_code()
     graph.recompile()
     first, second, traces = graph(*inputs)

@@ -1,11 +1,12 @@
 """Which node each tensor of a running model stands for, through views and in-place ops."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from ..._common.torch_private import real_tensors
 from ..errors import Unsupported
 from ..graph.nodes import Node, Source
 from ..graph.rules.shapes import Concatenate, Gather, reshape
@@ -33,9 +34,9 @@ class Aliases:
     """A write gives a storage new content, and its other views are read afresh from that."""
 
     def __init__(self) -> None:
-        # Holding each tensor keeps its id and its storage's address from being reused.
+        # Holding each tensor keeps its id from being reused.
         self._bound: dict[int, tuple[Tensor, Node, int]] = {}
-        self._storages: dict[int, _Storage] = {}
+        self._storages: dict[Any, _Storage] = {}
 
     def bind(self, tensor: Tensor, node: Node, owned: bool = True) -> None:
         """``tensor`` is new: a view, or the first tensor of its storage."""
@@ -61,7 +62,7 @@ class Aliases:
         storage = self._storages[storage_of(tensor)]
         if storage.geometry == _geometry(tensor) and len(storage.parts) == 1:
             return storage.parts[0]
-        with unset_fake_temporarily():
+        with real_tensors():
             part, place = (s.as_strided(*_geometry(tensor)) for s in _slots(storage, tensor))
             if not storage.owned or (place < 0).any():
                 raise Unsupported("it reads a tensor's memory past that tensor's own elements")
@@ -83,7 +84,7 @@ class Aliases:
         if storage.geometry == _geometry(tensor):
             storage.parts, storage.slots = [node], None
         else:
-            with unset_fake_temporarily():
+            with real_tensors():
                 part, place = (s.as_strided(*_geometry(tensor)) for s in _slots(storage, tensor))
                 part.fill_(len(storage.parts))
                 place.copy_(torch.arange(node.size, device="cpu").view(tensor.shape))

@@ -2,143 +2,173 @@
 
 import collections
 import types
-import weakref
-from dataclasses import dataclass, field
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.nn.modules import module as hooks
+from torch import Tensor, nn
 
+from ..._common.torch_private import global_forward_hooks
+from ..errors import Mismatch, Unsupported
 from ..graph.program import Program
 from .frontier import Frontier
-from .guard import ATOMS, Guard, Opaque, traced
+from .guard import ATOMS, Guard, Opaque, Unwatched, traced
+from .mixing import ROWS, check_independence
 from .problem import Problem
+from .reach import cell_values, global_values
 from .record import record
+from .stand_ins import submodules
 from .user_rules import EQUIVALENTS
-from .verify import check_independence, check_values
+from .verify import check_values
 
+_ATTRIBUTE = "_curvature_cache"
 _RECORDINGS = 8  # per model: train and eval mode, a few shapes of input
 _CHECKS = 1024
 _PATIENCE = 8  # guards in a row that served no later call, before they are built only rarely
 
 
-@dataclass
-class Memory:
-    """What is known of one model."""
+class Recording(NamedTuple):
+    """A program, the arguments that it reads, and the guard under which it is kept, if any."""
 
-    recordings: list[tuple[Any, Guard, Program]] = field(default_factory=list)
-    checked: set[Any] = field(default_factory=set)
-    warned: set[str] = field(default_factory=set)
-    frontiers: set[str] = field(default_factory=set)  # each ``at`` that has needed one
-    misses: int = 0
+    program: Program
+    problem: Problem
+    guard: Guard | None = None
 
-    def program(self, problem: Problem, memory_limit: float) -> Program:
-        """A recording that is right for this call. Raises ``Unsupported`` if there is none."""
-        key, owner = _key(problem), _owner(problem.model)
-        for known, guard, recording in self.recordings:
-            if known == key and guard.holds(owner):
-                program, self.misses = recording, 0
-                break
-        else:
-            self.misses += 1
-            hopeful = self.misses <= _PATIENCE or self.misses % 64 == 0
-            program = self._guarded(problem, key) if hopeful and key else record(problem)
-        check = program.signature, problem.x.shape[0]
-        if check not in self.checked and check[1] and self._check(problem, program, memory_limit):
-            self.checked.add(check)
-        return program
+    @property
+    def is_as_called(self) -> bool:
+        """Whether the model, in the mode that it is in, computes what the program does."""
+        if self.guard is not None:
+            return self.guard.mode_blind
+        return not any(module.training for module in submodules(self.problem.model))
 
-    def past_frontier(self, problem: Problem, memory_limit: float) -> tuple[Program, Problem]:
-        """A recording of what follows ``at`` for this call alone, and its arguments."""
+
+class Memory(Unwatched):
+    """What is known of one model, which owns it. A copy or a pickle of the model has none."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner_id = id(owner)
+        self.warned: set[str] = set()
+        self.functions: dict[types.CodeType, Any] = {}  # see ``canonical``
+        self._recordings: list[tuple[Any, Guard, Program]] = []
+        self._checked: set[Any] = set()
+        self._frontiers: set[str] = set()  # each ``at`` that has needed one
+        self._misses = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return collections.OrderedDict, ()
+
+    def recording(self, problem: Problem, memory_limit: float) -> Recording:
+        """One that is right for this call. Raises ``Unsupported`` if there is none."""
+        try:
+            return self._recording(problem, memory_limit)
+        except Mismatch:  # Another thread may have been loading weights.
+            return self._recording(problem.snapshot(), memory_limit)
+
+    def forget(self) -> None:
+        self._recordings, self._checked = [], set()
+
+    def _recording(self, problem: Problem, memory_limit: float) -> Recording:
+        at, rows = problem.at, len(problem.x)
+        if at not in self._frontiers or not rows:
+            try:
+                return self._whole(problem, memory_limit)
+            except Unsupported as obstacle:
+                unconfirmed = isinstance(obstacle, Mismatch) and problem.substitutes is None
+                if at is None or not rows or unconfirmed:
+                    raise
         frontier = Frontier(problem)
         program = record(problem, frontier)
         self._check_independence(problem, program)
         check_values(frontier.problem, program, memory_limit, frontier.mean)
-        return program, frontier.problem
+        self._frontiers.add(at)  # type: ignore[arg-type]
+        return Recording(program, frontier.problem)
+
+    def _whole(self, problem: Problem, memory_limit: float) -> Recording:
+        found = self._find(problem)
+        check = found.program.signature, problem.x.shape[0]
+        if check[1] and check not in self._checked:
+            if len(self._checked) > _CHECKS:
+                self._checked.clear()
+            self._check_independence(problem, found.program)
+            if check_values(problem, found.program, memory_limit):
+                self._checked.add(check)
+        return found
 
     def _check_independence(self, problem: Problem, program: Program) -> None:
-        independent = program.signature, min(len(problem.x), 4), "independent"
-        if len(problem.x) > 1 and independent not in self.checked:
-            check_independence(problem, program)
-            self.checked.add(independent)
+        check = program.signature, min(len(problem.x), ROWS), "independent"
+        if len(problem.x) > 1 and check not in self._checked:
+            check_independence(problem)
+            self._checked.add(check)
 
-    def _check(self, problem: Problem, program: Program, memory_limit: float) -> bool:
-        if len(self.checked) > _CHECKS:
-            self.checked.clear()
-        self._check_independence(problem, program)
-        return check_values(problem, program, memory_limit)
+    def _find(self, problem: Problem) -> Recording:
+        key, owner = _key(problem), _owner(problem.model)
+        if key is None or problem.substitutes is not None:
+            return Recording(record(problem), problem)
+        for known, guard, program in self._recordings:
+            if known == key and guard.holds(owner):
+                self._misses = 0
+                return Recording(program, problem, guard)
+        self._misses += 1
+        if self._misses <= _PATIENCE or self._misses % 64 == 0:
+            return self._guarded(problem, key)
+        return Recording(record(problem), problem)
 
-    def _guarded(self, problem: Problem, key: Any) -> Program:
-        """Record twice. The second is kept if it left all that it could read as it was."""
+    def _guarded(self, problem: Problem, key: Any) -> Recording:
+        """Record twice. The second is kept if all that it could read stayed as it was."""
         owner = _owner(problem.model)
-        with traced() as trace:
-            program = record(problem)
-        if not program.repeatable:
-            return program
-        shared = [EQUIVALENTS, hooks._global_forward_hooks, hooks._global_forward_pre_hooks]
+        program, trace = traced(lambda: record(problem))
+        if not program.repeatable or not hasattr(owner, "__dict__"):
+            return Recording(program, problem)
         try:
-            guard = Guard(owner, trace, [*shared, key[0]])
+            guard = Guard(owner, trace, [EQUIVALENTS, *global_forward_hooks(), key[0]])
         except (Opaque, ValueError):  # the latter for a closure cell that is still empty
-            return program
-        with traced() as again:
-            program = record(problem)
-        weights = (s.tensor for s in program.sources if s.tensor is not None and not s.literal)
-        if again.keys() <= trace.keys() and guard.holds(owner) and guard.covers(weights):
-            self.recordings = [(key, guard, program), *self.recordings[: _RECORDINGS - 1]]
-            if guard.pins_model and not any(memory is self for memory in _PINNED):
-                _PINNED.append(self)
-                if len(_PINNED) > _RECORDINGS:
-                    _PINNED.popleft().recordings = []
-        return program
-
-
-_MEMORIES: dict[int, Memory] = {}
-# A guard keeps a model alive that refers to itself, so only the latest of those keep theirs.
-_PINNED: collections.deque[Memory] = collections.deque()
+            return Recording(program, problem)
+        program, again = traced(lambda: record(problem))
+        same_code = again.model.keys() <= trace.model.keys() and again.torch.keys() <= trace.ran
+        if not (same_code and guard.holds(owner) and guard.covers(program.weights)):
+            return Recording(program, problem)
+        self._recordings = [(key, guard, program), *self._recordings[: _RECORDINGS - 1]]
+        return Recording(program, problem, guard)
 
 
 def memory_of(model: Any) -> Memory:
     owner = _owner(model)
-    if (memory := _MEMORIES.get(id(owner))) is None:
-        memory = Memory()
-        try:
-            weakref.finalize(owner, _MEMORIES.pop, id(owner), None)
-        except TypeError:  # there is no telling when this callable dies
-            return memory
-        _MEMORIES[id(owner)] = memory
+    state = getattr(owner, "__dict__", None)
+    if not isinstance(state, dict):
+        return Memory(owner)
+    memory = state.get(_ATTRIBUTE)
+    if type(memory) is not Memory or memory.owner_id != id(owner):  # as in a shallow copy
+        memory = state[_ATTRIBUTE] = Memory(owner)
     return memory
 
 
-_LAMBDAS: dict[types.CodeType, Any] = {}
+_NO_HOST = Memory(None)
 
 
 def canonical(model: Any) -> Any:
-    """For a function that is made anew for each call, an earlier one that is just the same."""
-    if not isinstance(model, types.FunctionType) or id(model) in _MEMORIES:
+    """For a function that is made anew for each call, an earlier one that is just the same.
+
+    A module that it names keeps that one, so that it keeps no model alive.
+    """
+    if not isinstance(model, types.FunctionType) or _ATTRIBUTE in vars(model):
         return model
-    code = model.__code__
-    earlier = _LAMBDAS.pop(code, None)
-    if isinstance(earlier, types.FunctionType) and _same_function(earlier, model):
+    parts, code = _parts(model), model.__code__
+    named = (_owner(part) for part in (*parts, *dict(global_values(model)).values()))
+    host = next((part for part in named if isinstance(part, nn.Module)), None)
+    functions = (_NO_HOST if host is None else memory_of(host)).functions
+    earlier = functions.pop(code, None)
+    if callable(earlier) and not vars(model) and all(map(is_, parts, _parts(earlier))):
         model = earlier
-    # Holding a function keeps its model alive, so that waits until its code has come twice.
-    _LAMBDAS[code] = model if earlier is not None else True
-    if len(_LAMBDAS) > _RECORDINGS:
-        del _LAMBDAS[next(iter(_LAMBDAS))]
+    # Holding a function keeps all that it names alive, so that waits until its code has come twice.
+    functions[code] = model if earlier is not None else True
+    for stale in list(functions)[:-_RECORDINGS]:
+        functions.pop(stale, None)
     return model
 
 
-def _same_function(a: types.FunctionType, b: types.FunctionType) -> bool:
-    def parts(function: types.FunctionType) -> list[Any]:
-        cells = (cell.cell_contents for cell in function.__closure__ or ())
-        defaults = *(function.__defaults__ or ()), function.__kwdefaults__
-        return [function.__code__, function.__globals__, *cells, *defaults]
-
-    try:
-        return not (vars(a) or vars(b)) and all(map(is_, parts(a), parts(b)))
-    except ValueError:  # an empty closure cell
-        return False
+def _parts(function: Any) -> list[Any]:
+    cells = [next(iter(cell_values(cell)), cell) for cell in function.__closure__ or ()]
+    return [function.__globals__, *cells, function.__kwdefaults__, *(function.__defaults__ or ())]
 
 
 def _owner(model: Any) -> Any:
@@ -149,7 +179,7 @@ def _owner(model: Any) -> Any:
 def _key(problem: Problem) -> Any:
     """What a recording depends on beside the model, or None if that cannot be compared."""
     method = problem.model.__func__ if isinstance(problem.model, types.MethodType) else None
-    key = [method, problem.at, problem.structure, torch.get_default_dtype()]
+    key: list[Any] = [method, problem.at, problem.nesting, torch.get_default_dtype()]
     for value, per_sample in zip(problem.arguments, problem.per_sample, strict=True):
         if isinstance(value, Tensor):
             key.append((per_sample, value.shape[per_sample:], value.dtype, value.device))

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 
+from ..._common.torch_private import OpOverload, OpOverloadPacket
 from .user_rules import EQUIVALENTS
 from .watch import tensors_in
 
@@ -51,7 +51,7 @@ def current_line() -> str:
     """The innermost line of the model's own code that is running."""
     for frame, line in traceback.walk_stack(None):
         if not str(frame.f_globals.get("__name__")).startswith(
-            ("torch.", __package__.removesuffix("capture"))
+            ("torch.", "spatialvar_cuda.taylor.")
         ):
             return f"{Path(frame.f_code.co_filename).name}:{line}"
     return "an unknown line"

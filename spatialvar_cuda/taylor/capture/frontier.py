@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._common.torch_private import OpOverload
 from ..errors import Unsupported
 from .problem import Problem
-from .sandbox import sandbox
+from .sandbox import Sandbox
 from .watch import Watch, tensors_in
 
 
 class Outsiders:
-    """Tells which tensors an op is the first to read, of those that were made before the point."""
+    """Tells which tensors an op is the first to read, of those made before the point."""
 
     def __init__(self) -> None:
         self._known = WeakIdKeyDictionary()
@@ -28,12 +28,14 @@ class Outsiders:
         for tensor in tensors_in(result):
             self._known[tensor] = True
 
-    def among(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    def among(
+        self, watch: Watch, op: OpOverload, args: Any, kwargs: dict[str, Any]
+    ) -> list[Tensor]:
         if op is torch.ops.aten.lift_fresh.default or op.namespace in ("prim", "profiler"):
             return []
         found = []
         for tensor in tensors_in([args, list(kwargs.values())]):
-            if tensor not in self._known:
+            if tensor not in self._known and watch.owns(tensor):
                 self.made(tensor)
                 found.append(tensor)
         return found
@@ -49,19 +51,14 @@ class Frontier:
 
     def __init__(self, problem: Problem) -> None:
         collector = _Collector()
-        with sandbox(problem.model), collector:
-            self.mean = problem.run(collector.begin)[1].detach().reshape(len(problem.x), -1)
+        mean = problem.run(collector.begin, Sandbox(collector))[1]
+        self.mean = mean.detach().reshape(len(problem.x), -1)
         self.problem = problem
         self._tensors = iter(collector.tensors)
 
-    def match(self, tensor: Tensor) -> tuple[int, bool] | None:
-        """For the next outsider of a run on one sample: its position, and whether it has rows.
-
-        None if it is the very tensor that the batch read, as a weight is.
-        """
+    def match(self, tensor: Tensor) -> tuple[int, bool]:
+        """For the next outsider of a run on one sample: its position, and whether it has rows."""
         batched, problem = next(self._tensors, None), self.problem
-        if batched is tensor:
-            return None
         rows = tensor.shape[:1] == (1,) and (len(problem.x), *tensor.shape[1:])
         if batched is None or batched.shape not in (rows, tensor.shape):
             raise Unsupported(
@@ -89,13 +86,9 @@ class _Collector(Watch):
         self._outsiders.made(point)
         return point
 
-    def __torch_dispatch__(
-        self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        self.screen(op, args, kwargs)
+    def run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         if self._outsiders is not None:
-            self.tensors += self._outsiders.among(op, args, kwargs)
+            self.tensors += self._outsiders.among(self, op, args, kwargs)
             self._outsiders.made(result)
         return result

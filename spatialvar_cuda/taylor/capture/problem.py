@@ -6,15 +6,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from .sandbox import Model, capture_point, submodules, unwrap
+from ..._common.rows import Nesting, flatten, has_rows
+from ..._common.torch_private import is_fake
+from .sandbox import Sandbox
+from .shield import Substitutes
+from .stand_ins import Model, StandIns, submodules, unwrap
+from .switches import NO_CUDNN, hold
+from .tap import tapped
+from .watch import Watch
+
+Swap = Callable[[Tensor], Tensor]
 
 
 @dataclass
 class Problem:
-    """``arguments`` holds ``x`` and then the leaves of the context, which ``structure`` nests.
+    """``arguments`` holds ``x`` and then the leaves of the context, which ``nesting`` nests.
 
     ``per_sample`` marks the tensors among them that have one row per sample. Any arguments after
     those are for a recording alone: see ``Frontier``.
@@ -24,7 +31,8 @@ class Problem:
     at: str | None
     arguments: list[Any]
     per_sample: tuple[bool, ...]
-    structure: Any
+    nesting: Nesting | None = None
+    substitutes: Substitutes | None = None
 
     @classmethod
     def of(cls, model: Model, x: Tensor, context: tuple[Any, ...], at: str | None) -> "Problem":
@@ -51,13 +59,10 @@ class Problem:
             elif torch.is_autocast_enabled(x.device.type):
                 x = x.float()
         if not context:
-            return cls(model, at, [x], (True,), None)
-        leaves, structure = tree_flatten(context)
-        per_sample = [
-            isinstance(v, Tensor) and v.layout is torch.strided and v.shape[:1] == x.shape[:1]
-            for v in leaves
-        ]
-        return cls(model, at, [x, *leaves], (True, *per_sample), structure)
+            return cls(model, at, [x], (True,))
+        leaves, nesting = flatten(context)
+        per_sample = [has_rows(leaf, x.shape[0]) for leaf in leaves]
+        return cls(model, at, [x, *leaves], (True, *per_sample), nesting)
 
     @property
     def x(self) -> Tensor:
@@ -86,28 +91,40 @@ class Problem:
 
         return replace(self, arguments=list(map(copy, self.arguments, self.per_sample)))
 
-    def run(self, swap: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    def snapshot(self) -> "Problem":
+        """The same for a copy of the model and its weights, which no other thread can change."""
+        return replace(
+            self,
+            model=StandIns(snapshot=True).of(self.model),
+            substitutes=Substitutes(snapshot=True),
+        )
+
+    def run(self, swap: Swap, sandbox: Sandbox | None = None) -> tuple[Tensor, Tensor]:
         """Call the model with ``swap(point)`` for the point. Returns that, and the mean."""
-        # The model gets copies, since it may work in place.
-        given = self.arguments[
-            : 1 + (self.structure.num_leaves if self.structure is not None else 0)
-        ]
-        x, *leaves = (v.clone() if isinstance(v, Tensor) else v for v in given)
-        context = tree_unflatten(leaves, self.structure) if self.structure is not None else ()
-        if self.at is None:
+        sandbox = sandbox or Sandbox()
+
+        def prepare() -> Callable[[], tuple[Any, Tensor]]:
+            if not self.x.is_cpu:
+                hold(NO_CUDNN)
+            # The model gets copies, since it may work in place.
+            given = (v.clone() if isinstance(v, Tensor) else v for v in self.arguments)
+            x = next(given)
+            context = self.nesting.build(given) if self.nesting else ()
+            model, *context = sandbox.stand_in((self.model, *context))
+            if (at := self.at) is not None:
+                return lambda: tapped(model, at, lambda: model(x, *context), swap)
             point = swap(x)
-            output = self.model(point.clone(), *context)
-        else:
-            with capture_point(self.model, self.at, swap) as seen:
-                output = self.model(x, *context)
-            point = seen.point
+            copy = point.clone()
+            return lambda: (model(copy, *context), point)
+
+        output, point = sandbox.run(prepare, self.substitutes)
         mean = output[0] if isinstance(output, tuple | list) and output else output
         if not isinstance(mean, Tensor) or not mean.is_floating_point():
             found = mean.dtype if isinstance(mean, Tensor) else type(mean).__name__
             raise TypeError(
                 f"model must return a floating-point tensor or (mean, *extras), got {found}."
             )
-        rows = x.shape[0]
+        rows = self.x.shape[0]
         for name, value in (("The model's output", mean), (f"The output of {self.at!r}", point)):
             # A model that ends in squeeze() drops the batch axis of a single sample.
             if rows != 1 and value.shape[:1] != (rows,):
@@ -116,12 +133,12 @@ class Problem:
                 )
         return point, mean
 
-    def mean(self, swap: Callable[[Tensor], Tensor] = lambda point: point) -> Tensor:
+    def mean(self, swap: Swap = lambda point: point, watch: Watch | None = None) -> Tensor:
         """The model's output, ``(B, n)``, for ``B`` of at least 1."""
         try:
             with torch.no_grad():
-                mean = self.run(swap)[1]
+                mean = self.run(swap, Sandbox(watch, rewrite=False))[1]
         except RuntimeError:  # the model may use autograd itself
             with torch.enable_grad():
-                mean = self.run(lambda point: swap(point).detach().requires_grad_())[1]
+                mean = self.run(lambda p: swap(p).detach().requires_grad_(), Sandbox(watch))[1]
         return mean.detach().reshape(len(self.x), -1)

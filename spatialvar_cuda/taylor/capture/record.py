@@ -9,34 +9,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from ..._common.torch_private import OpOverload, backward_pass, is_composite, schema
 from ..errors import ModelError, Unsupported, disconnected
 from ..graph.nodes import Call, Detach, Missing, Node, Pick, Point, Source, Template
 from ..graph.program import Program, ancestors
 from ..graph.rules.decompositions import DECOMPOSITIONS
 from ..graph.rules.shapes import expand, reshape
-from ..graph.rules.table import build, straight_through
+from ..graph.rules.table import build
 from .aliases import Aliases
 from .escapes import Escapes, current_line
 from .frontier import Frontier, Outsiders
 from .problem import Problem
-from .sandbox import sandbox
-from .user_rules import EQUIVALENTS, substitute_forward, substituted_functions
-from .watch import Watch, bind, custom_functions, function_name, tensors_in
+from .sandbox import Sandbox
+from .user_rules import EQUIVALENTS
+from .watch import (
+    FILLS,
+    Watch,
+    autograd_nodes,
+    bind,
+    custom_functions,
+    function_name,
+    reveals,
+    tensors_in,
+)
 
 aten = torch.ops.aten
 
-# Ops that use nothing of their tensor argument but its shape, and what they fill the result with.
-_FILLS: dict[str, Any] = {
-    **dict.fromkeys(("empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided"), 0),
-    **dict.fromkeys(("zero", "zeros_like", "new_zeros"), 0),
-    **dict.fromkeys(("ones_like", "new_ones"), 1),
-    **dict.fromkeys(("full_like", "new_full"), "fill_value"),
-    "fill": "value",
-}
 _HIDDEN = "part of it runs outside PyTorch's dispatcher"
-_SILENT = ("_assert", "_linalg_check_errors", "sym_", "is_same_size")  # these reveal no value
 
 
 def record(problem: Problem, frontier: Frontier | None = None) -> Program:
@@ -53,22 +53,23 @@ def record(problem: Problem, frontier: Frontier | None = None) -> Program:
             source = Source(value, position, one.per_sample[position])
             recorder.aliases.bind(value, source, owned=False)
 
-    def on_entry(module: torch.nn.Module) -> None:
-        if isinstance(module, torch.jit.ScriptModule):
-            recorder.decline(f"{module.original_name} is a TorchScript module")
-        substitute_forward(module)
-
+    sandbox = Sandbox(recorder, equivalents=True)
+    sandbox.modes.append(Escapes(recorder.reveal))
     try:
-        with sandbox(one.model, on_entry), substituted_functions(), torch.enable_grad():
-            with Escapes(recorder.reveal), recorder:
-                _, mean = one.run(recorder.begin)
-            output = recorder.read(mean)
+        with torch.enable_grad():
+            _, mean = one.run(recorder.begin, sandbox)
+        output = recorder.read(mean)
     except ModelError:
         raise
     except Exception as error:
         # If the fault is the model's own, the fallback meets it again on the real batch.
         cause = recorder.obstacle or f"running it on one sample raised {error!r}"
         raise Unsupported(cause) from error
+    for module in sandbox.stand_ins.modules:
+        if isinstance(module, torch.jit.ScriptModule):
+            raise Unsupported(f"{module.original_name} is a TorchScript module")
+    if sandbox.shield.shadows:
+        raise Unsupported("it changes one of its own tensors in place, in eval mode")
     for node in custom_functions(mean):
         raise Unsupported(f"it uses {function_name(node)}, a custom autograd Function")
     if recorder.obstacle:
@@ -97,7 +98,7 @@ class _Recorder(Watch):
         self.obstacle: str | None = None
         self.repeatable = True  # False once Python has seen the value of a weight
         self._decomposing = False
-        self._task = torch._C._current_graph_task_id()  # the caller may be in a backward pass
+        self._task = backward_pass()  # the caller may be in a backward pass
         self.point: Tensor | None = None
 
     def decline(self, reason: str) -> None:
@@ -121,21 +122,14 @@ class _Recorder(Watch):
         if self.follows(tensor):
             self.decline(_HIDDEN)
         try:
-            if (argument := self.frontier.match(tensor)) is not None:
-                self.aliases.bind(tensor, Source(tensor, *argument), owned=False)
+            self.aliases.bind(tensor, Source(tensor, *self.frontier.match(tensor)), owned=False)
         except Unsupported as reason:
             self.decline(str(reason))
 
     def follows(self, tensor: Tensor) -> bool:
         """Whether autograd knows ``tensor`` to depend on the point."""
-        seen, stack = set(), [tensor.grad_fn]
-        while stack:
-            if (step := stack.pop()) is not None and step not in seen:
-                if self.point is not None and getattr(step, "variable", None) is self.point:
-                    return True
-                seen.add(step)
-                stack.extend(child for child, _ in step.next_functions)
-        return False
+        leaves = (getattr(node, "variable", None) for node in autograd_nodes(tensor))
+        return self.point is not None and any(leaf is self.point for leaf in leaves)
 
     def read(self, tensor: Tensor) -> Node:
         node = self.aliases.read(tensor)
@@ -144,8 +138,7 @@ class _Recorder(Watch):
             self.aliases.bind(tensor, node, owned=False)
         if self._decomposing or not node.dtype.is_floating_point:
             return node
-        cut = not torch.is_grad_enabled() or (node.live and not tensor.requires_grad)
-        return Detach(node, by_mode=node.live and not torch.is_grad_enabled()) if cut else node
+        return Detach(node) if node.live and not tensor.requires_grad else node
 
     def reveal(self, tensor: Tensor, how: object) -> None:
         """The values of ``tensor`` reach Python, where they may steer the model."""
@@ -154,18 +147,14 @@ class _Recorder(Watch):
             where = f"{how}, at {current_line()}"
             self.decline(f"it reads values that depend on its input into Python ({where})")
 
-    def __torch_dispatch__(
-        self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if self._decomposing and op._can_decompose():
+    def run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._decomposing and is_composite(op):
             with self:
                 return op.decompose(*args, **kwargs)
-        self.screen(op, args, kwargs)
         if self.waiting:
             return op(*args, **kwargs)
         if self.frontier is not None and not self._decomposing:
-            for tensor in self.outsiders.among(op, args, kwargs):
+            for tensor in self.outsiders.among(self, op, args, kwargs):
                 self._adopt(tensor)
         result = self._run(op, args, kwargs)
         if self.frontier is not None:
@@ -173,7 +162,7 @@ class _Recorder(Watch):
         return result
 
     def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch._C._current_graph_task_id() != self._task:
+        if backward_pass() != self._task:
             self.decline("it calls autograd itself")
         if op is aten.lift_fresh.default:
             self.aliases.bind(args[0], Source(args[0].clone(), literal=True))
@@ -197,12 +186,12 @@ class _Recorder(Watch):
         self, op: OpOverload, given: dict[str, Any], named: dict[str, Any], result: Any
     ) -> None:
         results = list(tensors_in(result))
-        if not results and not op.__name__.startswith(_SILENT):
+        if reveals(op, result):
             for tensor in tensors_in(list(given.values())):
                 self.reveal(tensor, op)
         if not results:
             return
-        in_place = op.overloadpacket.__name__.endswith("_") and op._schema.is_mutable
+        in_place = op.overloadpacket.__name__.endswith("_") and schema(op).is_mutable
         if in_place:
             packet = getattr(
                 getattr(torch.ops, op.namespace), op.overloadpacket.__name__[:-1], None
@@ -210,7 +199,7 @@ class _Recorder(Watch):
             functional = _same_arguments(packet, op)
         else:
             functional = op
-        if functional is None or (functional._schema.is_mutable and "rrelu" not in op.__name__):
+        if functional is None or (schema(functional).is_mutable and "rrelu" not in op.__name__):
             raise Unsupported(f"there is no rule for {op}, which writes to its arguments")
 
         nodes = self._translate(functional, given, named, results)
@@ -226,13 +215,9 @@ class _Recorder(Watch):
             if not in_place or torch.Tag.inplace_view in op.tags:
                 self.aliases.bind(tensor, node)
                 continue
-            if self.aliases.holds_live(tensor) and not tensor.requires_grad:
+            untracked = self.aliases.holds_live(tensor) and not tensor.requires_grad
+            if untracked and self.aliases.view(tensor).live:
                 raise Unsupported(f"it changes a tensor behind autograd's back ({op})")
-            if self.aliases.holds_live(tensor) and not torch.is_grad_enabled():
-                for operand in named.values():
-                    if isinstance(operand, Detach):
-                        operand.by_mode = False
-                node = straight_through(node, self.aliases.view(tensor), tensor)
             self.aliases.write(tensor, node)
 
     def _translate(
@@ -252,8 +237,8 @@ class _Recorder(Watch):
                     first.shape,
                 )
             ]
-        if name in _FILLS or not first.numel() and len(results) == 1:
-            fill = named.get(_FILLS.get(name, ""), _FILLS.get(name, 0))
+        if name in FILLS or not first.numel() and len(results) == 1:
+            fill = named.get(FILLS.get(name, ""), FILLS.get(name, 0))
             options = {"dtype": first.dtype, "device": first.device}
             full = Template(
                 aten.full.default, bind(aten.full.default, (list(first.shape), fill), options)
@@ -265,7 +250,7 @@ class _Recorder(Watch):
             ]
 
         if op in EQUIVALENTS:
-            keywords = {a.name: given.pop(a.name) for a in op._schema.arguments if a.kwarg_only}
+            keywords = {a.name: given.pop(a.name) for a in schema(op).arguments if a.kwarg_only}
             return self._decompose(
                 op, lambda: EQUIVALENTS[op](*given.values(), **keywords), results
             )
@@ -294,7 +279,7 @@ class _Recorder(Watch):
         ]
 
     def _hold_fixed(self, template: Template, results: list[Tensor]) -> list[Node]:
-        returns = template.op._schema.returns
+        returns = schema(template.op).returns
         if any(node.live for node in template.nodes) and results[0].is_complex():
             raise Unsupported(f"there are no rules for complex numbers ({template.op})")
         if len(returns) == 1 and isinstance(returns[0].type, torch.TensorType):
@@ -319,7 +304,7 @@ def _same_arguments(packet: Any, op: OpOverload) -> OpOverload | None:
     """The overload in ``packet`` that takes the arguments of ``op``."""
 
     def signature(overload: OpOverload) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
+        return [(argument.name, str(argument.type)) for argument in schema(overload).arguments]
 
     overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
     return next((other for other in overloads if signature(other) == signature(op)), None)

@@ -1,193 +1,117 @@
-"""Runs a user's model in eval mode and leaves it as it was."""
+"""One pass of a user's model: on stand-ins, in eval mode, and with no effect on the model."""
 
-import sys
+import functools
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.backends import mha
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.modules import module as hooks
+from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from ..._common.torch_private import exporting
+from ..._common.torch_private import FUNCTION_CALL, MODULE_CALL
 from ..errors import ModelError
-from .holdings import Holdings
-from .shield import Shield
+from .differentiable import Differentiable
+from .shield import Shield, Substitutes
+from .stand_ins import StandIns
+from .switches import attribute, eager, hold, restoring
+from .user_rules import EQUIVALENTS
+from .watch import Watch
 
-Model = Callable[..., Any]
-
-_LOCK = threading.RLock()  # the sandbox saves and restores process-wide switches
-
-
-def unwrap(model: Model) -> Model:
-    """The module inside ``torch.compile`` and data-parallel wrappers."""
-    while isinstance(model, nn.Module):
-        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            model = model.module
-        elif (inner := model._modules.get("_orig_mod") if _is_plain(model) else None) is not None:
-            model = inner
-        else:
-            break
-    return model
+_thread = threading.local()
 
 
-def _is_plain(module: nn.Module) -> bool:
-    return not isinstance(module, torch.jit.ScriptModule)
+class Sandbox:
+    """Serves one call of ``run``.
 
-
-def submodules(model: Model) -> list[nn.Module]:
-    """All modules of a module, or of the module that a bound method belongs to."""
-    owner = getattr(model, "__self__", model)
-    return list(owner.modules()) if isinstance(owner, nn.Module) else []
-
-
-def _overrides_train(module: nn.Module) -> bool:
-    return _is_plain(module) and type(module).train is not nn.Module.train
-
-
-@contextmanager
-def evaluating(model: Model) -> Iterator[None]:
-    """Put ``model`` in eval mode, then give every submodule its own mode back."""
-    modes = [(module, module.training) for module in submodules(model)]
-    special = [module for module, training in modes if training and _overrides_train(module)]
-    try:
-        for module in special:
-            module.train(False)
-        for module, _ in modes:
-            module.training = False
-        yield
-    finally:
-        for module in special:
-            module.train(True)
-        for module, training in modes:
-            module.training = training
-
-
-@contextmanager
-def sandbox(model: Model, on_entry: Callable[[nn.Module], None] | None = None) -> Iterator[None]:
-    """Eval mode for every module that gets called, on ops that autograd can differentiate twice.
-
-    Afterwards the model's attributes, containers and tensors are as they were before.
-    ``on_entry`` sees each module once, and whatever it sets on the module is undone too.
+    Args:
+        watch: Sees the ops.
+        rewrite: Whether the model runs in ops that autograd can differentiate twice.
+        equivalents: Whether modules and Functions that have a user's rule run that.
     """
-    thread, holdings = threading.get_ident(), Holdings()
-    with _LOCK, ExitStack() as stack, Shield() as shield:
 
-        def switch_off(library: str) -> None:
-            switch = getattr(torch._C, f"_set_{library}_enabled")
-            stack.callback(switch, getattr(torch._C, f"_get_{library}_enabled")())
-            switch(False)
+    def __init__(
+        self, watch: Watch | None = None, rewrite: bool = True, equivalents: bool = False
+    ) -> None:
+        self.watch = watch or Watch()
+        self.stand_ins = StandIns()
+        self.shield = Shield(self.watch)
+        self.modes: list[Any] = []  # further function modes, which see each call first
+        self._equivalents = EQUIVALENTS if equivalents else {}
+        self._rewrite = rewrite
+        self._differentiable: Differentiable | None = None
 
-        def enter(root: Any) -> None:
-            known = len(holdings.tensors)
-            modules = holdings.add(root)
-            shield.protect(holdings.tensors[known:])
-            for module in modules:
-                if not _is_plain(module):
-                    stack.callback(setattr, module, "training", module.training)
-            _to_eval(modules, shield)
-            for module in modules if on_entry else ():
-                on_entry(module)  # type: ignore[misc]
-            if any(isinstance(module, nn.RNNBase) for module in modules):
-                switch_off("mkldnn")  # its recurrent kernels are opaque too
+    def stand_in(self, value: Any) -> Any:
+        known = len(self.stand_ins.modules)
+        stand_in = self.stand_ins.of(value)
+        for module in self.stand_ins.modules[known:]:
+            if isinstance(module, nn.TransformerEncoder):  # It would read the mask into Python.
+                module.use_nested_tensor = False
+            if (equivalent := self._equivalents.get(type(module))) is not None:
+                vars(module)["forward"] = functools.partial(equivalent, module)
+        return stand_in
 
-        def before_call(module: nn.Module, *_: Any) -> None:
-            if threading.get_ident() != thread:
-                return
-            if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
-                raise ModelError(
-                    f"The model's {type(module).__name__} has no weights yet. Call the model once "
-                    "first."
-                )
-            if module not in holdings:
-                enter(module)
+    def run(self, prepare: Callable[[], Callable[[], Any]], substitutes: Substitutes | None) -> Any:
+        """Call what ``prepare`` returns.
 
-        stack.callback(holdings.restore)
-        enter(
-            [
-                model,
-                *hooks._global_forward_hooks.values(),
-                *hooks._global_forward_pre_hooks.values(),
-            ]
-        )
-        stack.enter_context(hooks.register_module_forward_pre_hook(before_call))
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        mha.set_fastpath_enabled(False)
-        if "torch._dynamo" in sys.modules and not exporting():
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        # cuDNN's convolutions round to TF32, and its recurrent kernels are opaque.
-        switch_off("cudnn")
-        yield
+        ``watch`` sees both calls, but only the second reads ``substitutes``.
+        """
 
+        def enter_and_call() -> Any:
+            hold(_MODULE_CALLS, _FUNCTION_CALLS, *eager())
+            self.watch.__enter__()
+            call = prepare()
+            self.shield.substitutes = substitutes
+            self.shield.__enter__()
+            if self._rewrite:
+                self._differentiable = Differentiable().__enter__()
+            for mode in self.modes:
+                mode.__enter__()
+            return call()
 
-def _to_eval(modules: list[nn.Module], shield: Shield) -> None:
-    for module in modules:
-        if module.training and _overrides_train(module):
-            before, writes = Holdings(), shield.writes
-            before.add(module)
-            module.train(False)
-            # Some layers merge their weights here. A recording must read the unmerged ones.
-            if shield.writes != writes:
-                shield.undo()
-                before.restore()
-    for module in modules:
-        module.training = False
-        for name in ("_backward_hooks", "_backward_pre_hooks"):  # these are for training
-            if vars(module).get(name):
-                vars(module)[name] = OrderedDict()
+        outer = getattr(_thread, "sandbox", None)
+        try:
+            _thread.sandbox = self
+            return restoring(enter_and_call)
+        finally:
+            _thread.sandbox = outer
+            self.stand_ins.release()
+
+    def redirect(self, module: nn.Module) -> nn.Module:
+        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+            raise ModelError(
+                f"The model's {type(module).__name__} has no weights yet. Call the model once "
+                "first."
+            )
+        return self.stand_in(module)
+
+    def apply(self, function: type, usual: Any, args: Any, kwargs: Any) -> Any:
+        if (equivalent := self._equivalents.get(function)) is not None:
+            return equivalent(*args, **kwargs)
+        if self._differentiable is None:
+            return usual(*args, **kwargs)
+        return self._differentiable.apply(usual, args, kwargs)
 
 
-@dataclass
-class Capture:
-    """What the submodule named by ``at`` returned."""
+def _redirecting(usual: Any) -> Any:
+    """A module that the model reaches by a path that has no stand-in gets one when it is called."""
 
-    point: Tensor = None  # type: ignore[assignment]
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        sandbox = getattr(_thread, "sandbox", None)
+        return usual(module if sandbox is None else sandbox.redirect(module), *args, **kwargs)
 
-
-@contextmanager
-def capture_point(
-    model: Model, at: str, replace: Callable[[Tensor], Tensor] | None = None
-) -> Iterator[Capture]:
-    """Keep a copy of the output of submodule ``at`` during one call of ``model``.
-
-    With ``replace``, the point is ``replace(output)`` and the model goes on with a copy of that.
-    """
-    seen = Capture()
-
-    def hook(module: nn.Module, args: Any, output: Any) -> Tensor | None:
-        if not isinstance(output, Tensor) or not output.is_floating_point():
-            found = output.dtype if isinstance(output, Tensor) else type(output).__name__
-            raise TypeError(f"at={at!r} must return one floating-point tensor, got {found}.")
-        if seen.point is not None:
-            raise ValueError(f"at={at!r} must run once per call of the model, but it ran again.")
-        if replace is None:
-            seen.point = output.clone()
-            return None
-        seen.point = replace(output)
-        return seen.point.clone()
-
-    handle = _find(model, at).register_forward_hook(hook)
-    try:
-        yield seen
-    finally:
-        handle.remove()
-    if seen.point is None:
-        raise ValueError(f"at={at!r} must run once per call of the model, but it did not run.")
+    return call
 
 
-def _find(model: Model, at: str) -> nn.Module:
-    inner = unwrap(model)
-    owner = getattr(inner, "__self__", inner)
-    if not isinstance(owner, nn.Module):
-        raise TypeError(f"at={at!r} names a submodule, so model must be a torch.nn.Module.")
-    try:
-        return owner.get_submodule(at)
-    except AttributeError as error:
-        raise ValueError(f"at={at!r} must name a submodule of the model: {error}.") from None
+def _applying(usual: Any) -> Any:
+    def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
+        sandbox, bound = getattr(_thread, "sandbox", None), usual.__get__(None, function)
+        if sandbox is None:
+            return bound(*args, **kwargs)
+        return sandbox.apply(function, bound, args, kwargs)
+
+    return classmethod(apply)
+
+
+# torch has no hook that can replace either call. Other threads pass straight through these.
+_MODULE_CALLS = attribute(*MODULE_CALL, _redirecting)
+_FUNCTION_CALLS = attribute(*FUNCTION_CALL, _applying)

@@ -1,88 +1,122 @@
-"""Stands between a running model and the tensors that it holds."""
+"""Stands between a running model and the user's tensors, which it may read but not write."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..graph.rules.rewrites import REWRITES
-from .watch import storage_of, tensors_in
+from ..._common.torch_private import outside_modes
+from .switches import restoring
+from .watch import ForeignWrite, Watch, storage_of
 
-_WRITERS = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"})
-_SMALL_BUFFER = 4096  # numbers
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+def map_operands(function: Callable[[Tensor], Tensor], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The arguments of a torch function, with ``function`` applied to each tensor."""
+
+    def visit(value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(visit, value))
+        return function(value) if isinstance(value, Tensor) else value
+
+    return visit(args), {name: visit(value) for name, value in (kwargs or {}).items()}
+
+
+class Substitutes:
+    """Tensors that passes read in place of the user's.
+
+    With ``snapshot``, each of the user's is copied when it is first read, so that all passes see
+    the same values whatever another thread writes. Those of ``first`` are put in before these.
+    """
+
+    def __init__(self, snapshot: bool = False, first: "Substitutes | None" = None) -> None:
+        self.snapshot, self.first = snapshot, first
+        self._tensors: dict[int, tuple[Tensor, Tensor]] = {}
+        self._storages: set[Any] = set()
+
+    def add(self, tensor: Tensor, substitute: Tensor) -> None:
+        self._tensors[id(tensor)] = tensor, substitute
+        self._storages.add(storage_of(substitute))
+
+    def get(self, tensor: Tensor) -> Tensor:
+        tensor = tensor if self.first is None else self.first.get(tensor)
+        is_new = id(tensor) not in self._tensors and storage_of(tensor) not in self._storages
+        if self.snapshot and is_new:
+            with outside_modes(), torch.enable_grad():
+                self.add(tensor, tensor.clone())
+        return self.own(tensor)
+
+    def own(self, tensor: Tensor) -> Tensor:
+        return self._tensors.get(id(tensor), (None, tensor))[1]
 
 
 class Shield(TorchFunctionMode):
-    """Undoes writes to the tensors that it protects, and thaws inference tensors.
-
-    Autograd refuses to save a tensor that was made under ``inference_mode``, so ops get a copy.
+    """Copies a storage when ``watch`` stops a write to it, and leads all later ops to the copy.
 
     Attributes:
-        writes: How many writes to protected tensors it has seen.
+        shadows: The copy of each such storage.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, watch: Watch, substitutes: Substitutes | None = None) -> None:
         super().__init__()
-        self.writes = 0
-        self._protected: dict[int, Tensor] = {}
-        self._saved: dict[int, tuple[Tensor, Tensor]] = {}
-        self._rebound: list[tuple[Tensor, Tensor]] = []
-
-    def protect(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in filter(_is_ordinary, tensors):
-            self._protected[storage_of(tensor)] = tensor
-            # Fused ops update statistics with no sign of it in their names.
-            if not isinstance(tensor, nn.Parameter) and tensor.numel() <= _SMALL_BUFFER:
-                self._save(tensor)
-
-    def undo(self) -> None:
-        with torch._C.DisableTorchFunction():
-            while self._rebound:
-                target, data = self._rebound.pop()
-                target.data = data
-            for target, value in self._saved.values():
-                if target.shape != value.shape:
-                    target.data = value.clone()
-                else:
-                    target.data.copy_(value)
-
-    def _save(self, tensor: Tensor) -> None:
-        # An expanded tensor cannot be written to, by the model or by ``undo``.
-        if id(tensor) not in self._saved and all(tensor.stride()):
-            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-                self._saved[id(tensor)] = tensor, tensor.detach().clone()
+        self.watch, self.substitutes = watch, substitutes
+        self.shadows: dict[Any, Any] = {}
+        self._twins: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name == "__get__":
-            return func(*args, **kwargs)
-        if func == Tensor.data.__set__ and storage_of(args[0]) in self._protected:  # type: ignore[attr-defined]
-            self.writes += 1
-            self._rebound.append((args[0], args[0].data))
-        args, kwargs = _thaw(args), {key: _thaw(value) for key, value in kwargs.items()}
-        in_place = name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
-        targets = [*args[:1], kwargs.get("tensor")] if in_place else kwargs.get("out")
-        for target in filter(_is_ordinary, tensors_in(targets)):
-            if (held := self._protected.get(storage_of(target))) is not None:
-                self.writes += 1
-                self._save(held)
-        if func in REWRITES and (result := REWRITES[func](*args, **kwargs)) is not NotImplemented:
-            return result
-        return func(*args, **kwargs)
+        if func == _SET_DATA and not self.watch.owns(target := self._read(args[0])):
+            self._shadow(target)
+        while True:
+            operands, keywords = map_operands(self._read, args, kwargs)
+            try:
+                result = func(*operands, **keywords)
+            except ForeignWrite as write:
+                if storage_of(write.tensor) in self.shadows:
+                    raise
+                self._shadow(write.tensor)
+            else:
+                # ``self.weight += 1`` assigns its result, which must stay a parameter.
+                return args[0] if self.shadows and args and result is operands[0] else result
 
-    def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)
-        self.undo()
+    def _read(self, tensor: Tensor) -> Tensor:
+        if self.watch.owns(tensor):
+            return tensor
+        if self.substitutes is not None:
+            tensor = self.substitutes.get(tensor)
+        if storage_of(tensor) in self.shadows:
+            return self._twin(tensor)
+        return tensor
+
+    def _shadow(self, tensor: Tensor) -> None:
+        with outside_modes():
+            self.shadows[storage_of(tensor)] = shadow = storage_of(tensor).clone()
+        self.watch.made.add(shadow)
+
+    def _twin(self, tensor: Tensor) -> Tensor:
+        """``tensor`` in its storage's shadow. Gradients pass through it to the original."""
+        if id(tensor) not in self._twins:
+            shadow = self.shadows[storage_of(tensor)]
+            with outside_modes(), torch.inference_mode(False):
+                twin, place = tensor.clone(), (tensor.storage_offset(), tensor.shape)
+                twin.data = twin.new_empty(0).set_(shadow, *place, tensor.stride())
+            self._twins[id(tensor)] = tensor, twin
+        return self._twins[id(tensor)][1]
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    plain = type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor)
-    return plain and not tensor.is_inference()
+def writes_tensors(function: Callable[[], object]) -> bool:
+    """Call ``function``, which leaves the user's tensors alone, and say if it tried to write."""
+    shield = Shield(Watch())
 
+    def call() -> None:
+        shield.watch.__enter__()
+        shield.__enter__()
+        with torch.no_grad(), contextlib.suppress(NotImplementedError):  # from an exported module
+            function()
 
-def _thaw(value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(map(_thaw, value))
-    return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
+    with outside_modes():
+        restoring(call)
+    return bool(shield.shadows)

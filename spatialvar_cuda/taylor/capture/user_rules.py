@@ -1,14 +1,12 @@
 """Rules that users add: an equivalent of an op, a module class or an autograd Function."""
 
-import functools
-import inspect
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+
+from ..._common.torch_private import OpOverload, OpOverloadPacket
 
 EQUIVALENTS: dict[Any, Callable[..., Any]] = {}
 
@@ -25,11 +23,9 @@ def register_rule(target: Any, equivalent: Callable[..., Any] | None) -> None:
         equivalent: Takes the arguments of the op, of ``apply``, or of ``forward`` with the module
             first. None removes the rule.
     """
-    if isinstance(target, torch._ops.OpOverloadPacket):
+    if isinstance(target, OpOverloadPacket):
         targets = [target, *(getattr(target, name) for name in target.overloads())]
-    elif isinstance(target, torch._ops.OpOverload) or _is_class(
-        target, nn.Module | torch.autograd.Function
-    ):
+    elif isinstance(target, OpOverload) or _is_class(target, nn.Module | torch.autograd.Function):
         targets = [target]
     else:
         raise TypeError(
@@ -47,33 +43,3 @@ def register_rule(target: Any, equivalent: Callable[..., Any] | None) -> None:
 
 def _is_class(target: Any, bases: Any) -> bool:
     return isinstance(target, type) and issubclass(target, bases)
-
-
-def substitute_forward(module: nn.Module) -> None:
-    """Make a module run its equivalent. The sandbox undoes this."""
-    if (equivalent := EQUIVALENTS.get(type(module))) is not None:
-        vars(module)["forward"] = functools.partial(equivalent, module)
-
-
-@contextmanager
-def substituted_functions() -> Iterator[None]:
-    """Make each registered autograd Function run its equivalent, on this thread."""
-    thread = threading.get_ident()
-
-    def redirect(function: type, original: Any, equivalent: Callable[..., Any]) -> Any:
-        def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-            if cls is function and threading.get_ident() == thread:
-                return equivalent(*args, **kwargs)
-            return original.__get__(None, cls)(*args, **kwargs)
-
-        return classmethod(apply)
-
-    with ExitStack() as stack:
-        for target, equivalent in EQUIVALENTS.items():
-            if _is_class(target, torch.autograd.Function):
-                if "apply" in vars(target):
-                    stack.callback(setattr, target, "apply", vars(target)["apply"])
-                else:
-                    stack.callback(delattr, target, "apply")
-                target.apply = redirect(target, inspect.getattr_static(target, "apply"), equivalent)
-        yield

@@ -153,11 +153,8 @@ class Point(Node):
 
 
 class Detach(Node):
-    """``by_mode`` if it is ``no_grad`` that cuts off a live value, and not a call of ``detach``."""
-
-    def __init__(self, source: Node, by_mode: bool = False) -> None:
+    def __init__(self, source: Node) -> None:
         super().__init__((source,), source.shape, source.dtype)
-        self.by_mode = by_mode
         self.level = min(source.level, Level.SAMPLE)
 
     def value(self, *inputs: Tensor) -> Tensor:

@@ -103,6 +103,11 @@ class Program:
         self.plans: dict[Any, Any] = {}
         self._spent = last_uses(self.nodes)
 
+    @property
+    def weights(self) -> list[Tensor]:
+        """The user's tensors that it reads live."""
+        return [s.tensor for s in self.sources if s.tensor is not None and not s.literal]
+
     @cached_property
     def signature(self) -> int:
         """Equal for two recordings that ran the same ops on the same shapes and numbers."""
@@ -113,15 +118,6 @@ class Program:
             call = template and (template.op, repr(template.named))
             steps.append((type(node), call, node.shape, *map(place.get, node.inputs)))
         return hash((self.dtype, *steps))
-
-    @cached_property
-    def cut_by_mode(self) -> bool:
-        """Whether the output depends smoothly on something that ``no_grad`` cut off."""
-        smooth = {self.output}
-        for node in reversed(self.nodes):
-            if node in smooth:
-                smooth.update(n for n in node.inputs if n.dtype.is_floating_point)
-        return any(isinstance(node, Detach) and node.by_mode for node in smooth)
 
     @cached_property
     def constant_width(self) -> int:

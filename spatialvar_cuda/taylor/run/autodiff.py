@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._common.torch_private import OpOverload
 from ...kernels import gram
 from .._options import Options
 from ..capture.problem import Problem
-from ..capture.sandbox import sandbox
-from ..capture.verify import agree
-from ..capture.watch import Watch
-from ..errors import ModelError, disconnected, mixes_samples, too_large
+from ..capture.switches import NO_CUDNN, hold
+from ..capture.verify import agree, roughly_agree
+from ..capture.watch import Watch, tensors_in
+from ..errors import MixesSamples, ModelError, disconnected, too_large
 from .custom_functions import check_custom_functions
 from .seed import Seed
 from .terms import Terms, in_chunks
@@ -23,7 +24,13 @@ _MAX_PASSES = 256
 
 @dataclass
 class Survey:
-    """The model's output, and how many samples and Hessian rows fit in memory at once."""
+    """The model's output, and how many samples and Hessian rows fit in memory at once.
+
+    Attributes:
+        steered: Whether the model reads values into Python.
+        alone: Whether each sample is run by itself. An adaptive solver picks its steps for the
+            whole batch, which ties the samples together, though only within its tolerance.
+    """
 
     mean: Tensor
     inputs: int
@@ -31,6 +38,25 @@ class Survey:
     lanes: int
     bytes: float
     work: float
+    steered: bool
+    alone: bool
+
+
+class _Meter(Watch):
+    def __init__(self) -> None:
+        super().__init__()
+        self.bytes = 0  # of all results
+        self.work = 0  # multiply-adds, roughly
+
+    def run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if not op.is_view:
+            self.bytes += sum(out.numel() * out.element_size() for out in tensors_in(result))
+            if op.overloadpacket.__name__ in ("mm", "addmm", "bmm"):
+                self.work += result.numel() * args[-1].shape[-2]
+            elif op is torch.ops.aten.convolution.default:
+                self.work += result.numel() * args[1].shape[1:].numel()
+        return result
 
 
 def survey(problem: Problem, options: Options, graph: bool) -> Survey:
@@ -38,7 +64,7 @@ def survey(problem: Problem, options: Options, graph: bool) -> Survey:
     batch = len(problem.x)
     if not batch:
         problem = problem.first_sample()
-    count, watch = len(problem.x), Watch()
+    count, watch = len(problem.x), _Meter()
     before: list[Any] = []
 
     def begin(point: Tensor) -> Tensor:
@@ -46,10 +72,13 @@ def survey(problem: Problem, options: Options, graph: bool) -> Survey:
         watch.bytes = watch.work = 0
         return point
 
-    with sandbox(problem.model), torch.no_grad():
-        with watch:
-            mean = problem.mean(begin)
+    mean, alone = problem.mean(begin, watch), False
+    try:
         divisible = count < 2 or _is_divisible(problem, mean)
+    except MixesSamples:
+        if not watch.steered:
+            raise
+        divisible = alone = True
     point, earlier = before
     m, n = point.numel() // count, mean.shape[1]
     activations = watch.bytes / count
@@ -69,7 +98,7 @@ def survey(problem: Problem, options: Options, graph: bool) -> Survey:
     work = watch.work / count * n * (3 * m if second else 1)
     if size > options.memory_limit:
         raise too_large(m, n, size, work, replace(options, strategy="autodiff"))
-    return Survey(mean[:batch], m, rows, lanes, size, work)
+    return Survey(mean[:batch], m, 1 if alone else rows, lanes, size, work, watch.steered, alone)
 
 
 def _is_divisible(problem: Problem, mean: Tensor) -> bool:
@@ -88,7 +117,7 @@ def _is_divisible(problem: Problem, mean: Tensor) -> bool:
         )
     if shared_context:
         return False
-    raise mixes_samples()
+    raise MixesSamples
 
 
 def autodiff(
@@ -101,21 +130,34 @@ def autodiff(
     if not len(problem.x):
         return Terms.empty(found.mean.shape[1], problem.x, trace)
 
-    def chunk(rows: slice) -> Terms:
-        part = _Expansion(problem.rows(rows), seed.rows(rows), options, graph)
-        if not agree(part.mean.detach(), found.mean[rows], found.mean.dtype):
-            raise mixes_samples()
-        if not rows.start:
-            part.check_independence()
-            if options.order == 2:
-                check_custom_functions(problem.rows(rows), part.mean)
-        return part.terms(found.lanes, trace, dtype)
+    def expand(found: Survey) -> Terms:
+        def chunk(rows: slice) -> Terms:
+            part = _Pass(problem.rows(rows), seed.rows(rows), options, graph)
+            got, want = part.mean.detach(), found.mean[rows]
+            if not (
+                agree(got, want, want.dtype) or found.alone and roughly_agree(got, want, found.mean)
+            ):
+                raise MixesSamples
+            if not rows.start:
+                part.check_independence()
+                if options.order == 2:
+                    check_custom_functions(problem.rows(rows), part.mean)
+            return part.terms(found.lanes, trace, dtype)
 
-    with sandbox(problem.model), torch.enable_grad():
-        return in_chunks(chunk, len(problem.x), found.rows)
+        with torch.enable_grad():
+            return in_chunks(chunk, len(problem.x), found.rows)
+
+    if not problem.x.is_cpu:
+        hold(NO_CUDNN)
+    try:
+        return expand(found)
+    except MixesSamples:
+        if found.alone or not found.steered:
+            raise
+        return expand(replace(found, rows=1, alone=True))
 
 
-class _Expansion:
+class _Pass:
     """One forward pass. The samples are independent, so one gradient serves them all."""
 
     def __init__(self, problem: Problem, seed: Seed, options: Options, graph: bool) -> None:
@@ -153,7 +195,7 @@ class _Expansion:
             if gradient is None:
                 raise disconnected(self.options.at)
             if gradient[~chosen].nan_to_num().any():
-                raise mixes_samples()
+                raise MixesSamples
 
     def _slope(self, output: int, graph: bool) -> Tensor:
         weights = torch.zeros_like(self.mean)

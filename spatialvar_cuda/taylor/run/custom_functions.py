@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._common.torch_private import outside_modes
 from ..capture.problem import Problem
 from ..capture.watch import custom_functions, function_name
 from ..errors import ModelError
@@ -84,4 +85,5 @@ def _backward_passes(problem: Problem, shift: float) -> tuple[Tensor, dict[Any, 
 
 
 def _normal(like: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.randn(like.shape, generator=generator, device="cpu").to(like)
+    with outside_modes():  # or the sandbox would take it for noise in the model
+        return torch.randn(like.shape, generator=generator, device="cpu").to(like)

@@ -243,13 +243,6 @@ def test_an_offset_does_not_hide_dependence_on_the_row():
     assert_terms(got, oracle(body, x + positions), 1e-4)
 
 
-def test_a_branch_under_no_grad_is_held_fixed_with_a_warning():
-    frozen, trained, x = mlp(3, 2), mlp(3, 2), rows(4, 3)
-    with pytest.warns(RuntimeWarning, match="no_grad"):
-        got = sv.curvature(lambda x: torch.no_grad()(frozen)(x) + trained(x), x)
-    assert_terms(got, oracle(trained, x))
-
-
 def test_backward_hooks_are_not_run():
     model, x = mlp(3, 2), rows(4, 3)
     want = oracle(model, x)
@@ -344,7 +337,7 @@ def test_mixing_is_found_after_a_call_with_one_sample():
 @every_strategy
 @pytest.mark.parametrize(
     "model",
-    [torch.Tensor.detach, torch.no_grad()(torch.sin), lambda x: x.data.sin(), torch.ones_like],
+    [torch.Tensor.detach, lambda x: x.data.sin(), torch.ones_like],
 )
 def test_an_output_cut_off_from_x_is_refused(model, strategy):
     with pytest.raises(ValueError, match="does not depend on x"):
@@ -361,7 +354,8 @@ def test_a_lazy_module_is_refused_and_stays_lazy():
 def test_dependence_on_the_batch_size_is_found_behind_a_zeroed_layer():
     model, x = nn.Sequential(Lambda(lambda x: x / len(x)), mlp(3, 2)), rows(4, 3)
     nn.init.zeros_(model[1][-1].weight)
-    sv.curvature(model, x)
+    with pytest.warns(RuntimeWarning, match="does not give its output"):
+        sv.curvature(model, x)
     nn.init.ones_(model[1][-1].weight)
     with pytest.raises(ValueError, match="mixes samples"):
         sv.curvature(model, x)

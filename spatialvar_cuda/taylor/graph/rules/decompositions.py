@@ -312,3 +312,18 @@ def _prod(op: Any, x: Tensor, *args: Any) -> Tensor:
         left, right, odd = x.split([size // 2, size // 2, size % 2], axis)
         x = torch.cat([left * right, odd], axis)
     return x
+
+
+@_decomposes("mkldnn_rnn_layer")
+def _lstm(op: Any, x: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """One direction of one layer. The steps lie on axis 0."""
+    from_input, from_hidden, bias, other_bias, hidden, cell, reverse = args[:7]
+    has_biases = args[11]
+    inputs = F.linear(x, from_input, bias + other_bias if has_biases else None).unbind()
+    outputs = []
+    for step in reversed(inputs) if reverse else inputs:
+        enter, keep, new, leave = (step + F.linear(hidden, from_hidden)).chunk(4, -1)
+        cell = keep.sigmoid() * cell + enter.sigmoid() * new.tanh()
+        hidden = leave.sigmoid() * cell.tanh()
+        outputs.append(hidden)
+    return torch.stack(outputs[::-1] if reverse else outputs), hidden, cell

@@ -36,15 +36,6 @@ def build(op: OpOverload, named: Named, result: Tensor) -> Node | None:
     return None
 
 
-def straight_through(value: Node, source: Node, like: Tensor) -> Node:
-    """What ``no_grad`` makes of an in-place op: a new value with the derivatives of ``source``."""
-    aten = torch.ops.aten
-    zero = _pointwise(aten.sub.Tensor, {"self": source, "other": Detach(source), "alpha": 1}, like)
-    node = _pointwise(aten.add.Tensor, {"self": zero, "other": Detach(value), "alpha": 1}, like)
-    assert node is not None
-    return node
-
-
 def _rule(*names: str) -> Callable[[Builder], Builder]:
     def register(builder: Builder) -> Builder:
         _BUILDERS.update(dict.fromkeys(names, builder))

@@ -1,0 +1,106 @@
+"""Makes a running model one that autograd can differentiate twice, from end to end."""
+
+import types
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..._common.torch_private import (
+    attention_by_parts,
+    saved_tensor_hooks,
+    sets_grad_mode,
+    suspend_saved_tensor_hooks,
+)
+from ..graph.rules.rewrites import REWRITES
+from .shield import map_operands
+from .watch import tensors_in
+
+# These compute nothing, and some of them refuse a tensor whose gradient is being taken.
+_AS_THEY_ARE = frozenset({"__set__", "requires_grad_", "numpy", "__array__"})
+_COMPARISONS = frozenset({"lt", "le", "gt", "ge", "__lt__", "__le__", "__gt__", "__ge__"})
+
+
+class Differentiable(TorchFunctionMode):
+    """``no_grad`` says what to train, not what the function is, so derivatives pass through it.
+
+    The exception is a single number that the model has branched on, such as a solver's error
+    estimate: a step size that follows from it under ``no_grad`` is no part of the solution.
+
+    While any function mode is active, torch's Transformer layers also leave their fused path.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._differentiating, self._in_function = torch.is_grad_enabled(), False
+        self._compared = WeakIdKeyDictionary()  # the operands of each comparison of two numbers
+        self._controls = WeakIdKeyDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", None)
+        if name == "__bool__":
+            self._controls.update(dict.fromkeys(self._compared.get(args[0], ())))
+        if self._in_function or sets_grad_mode(func) or name in _AS_THEY_ARE:
+            return func(*args, **(kwargs or {}))
+        if func is F.multi_head_attention_forward:  # so that the calls inside it come here too
+            with self:
+                return _unchecked(func)(*args, **(kwargs or {}))
+        result = self._run(_rewritten, (func, *args), kwargs)
+        if name in _COMPARISONS and isinstance(result, Tensor) and not result.ndim:
+            self._compared[result] = list(tensors_in(args))
+        return result
+
+    def apply(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Call the ``apply`` of an autograd Function, whose forward pass needs no graph."""
+        if self._in_function:
+            return function(*args, **kwargs)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                self._in_function = True
+                return function(*args, **kwargs)
+            finally:
+                self._in_function = False
+
+        return self._run(call, args, kwargs)
+
+    def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
+        frozen = self._differentiating and not torch.is_grad_enabled()
+        with ExitStack() as stack:
+            if frozen:
+                stack.enter_context(torch.inference_mode(False))
+                stack.enter_context(torch.enable_grad())
+            if saved_tensor_hooks():  # A checkpoint would run the model again, outside the sandbox.
+                suspend_saved_tensor_hooks(stack)
+            args, kwargs = map_operands(self._held if frozen else _thawed, args, kwargs)
+            if not frozen or not isinstance(kwargs.get("out"), Tensor):
+                return function(*args, **kwargs)
+            out = kwargs.pop("out")  # autograd refuses it
+            result = function(*args, **kwargs)
+            return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+
+    def _held(self, tensor: Tensor) -> Tensor:
+        """A weight that is used under ``no_grad`` gets no gradient through the terms either."""
+        fixed = tensor.requires_grad and (tensor.is_leaf or tensor in self._controls)
+        return _thawed(tensor.detach() if fixed else tensor)
+
+
+def _rewritten(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    rewrite = attention_by_parts if func is F.scaled_dot_product_attention else REWRITES.get(func)
+    result = NotImplemented if rewrite is None else rewrite(*args, **kwargs)
+    return func(*args, **kwargs) if result is NotImplemented else result
+
+
+def _thawed(tensor: Tensor) -> Tensor:
+    """Autograd refuses to save a tensor that was made under ``inference_mode``."""
+    return tensor.clone() if tensor.is_inference() else tensor
+
+
+def _unchecked(function: Any) -> Any:
+    """One of torch's Python functions, which does not hand itself to a function mode."""
+    scope = function.__globals__ | {"has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, scope, None, function.__defaults__)
