@@ -1,20 +1,22 @@
 """The training loop: several learners, each with its own optimiser, on the same batches."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 __all__ = ["Batches", "Learner", "Plateau", "Record", "train"]
 
 _STATE_VERSION = 1
 _EAGER_STEPS_BEFORE_CAPTURE = 3  # Lets the optimiser and the libraries allocate their state.
+
+Weights = dict[str, Tensor]
 
 
 class Batches:
@@ -87,14 +89,21 @@ class Record:
     diverged: str | None = None
 
 
+class Stepper(Protocol):
+    """An optimiser. ``plateau`` and ``state_dict`` need one from ``torch.optim``."""
+
+    def step(self) -> object: ...
+
+
 class Learner:
-    """A module with its loss, fused AdamW optimiser, schedule and stopping rule.
+    """A module with its loss, optimiser, schedule and stopping rule.
 
     Args:
         module: Holds the parameters, and is in train mode during steps.
         loss: Called as ``loss(*batch)``; returns a scalar. Autocast belongs in here.
-        lr: The starting learning rate.
-        weight_decay: Decoupled decay. The default, 0, gives plain Adam.
+        lr: The starting learning rate of a fused AdamW.
+        weight_decay: Its decoupled decay. The default, 0, gives plain Adam.
+        optimizer: Your own, in place of ``lr`` and ``weight_decay``.
         plateau: Lowers the rate when the score stalls.
         validate: Returns the epoch's score, lower being better. It runs in eval mode without
             gradients. Without it the score is the training loss.
@@ -112,8 +121,9 @@ class Learner:
         module: nn.Module,
         loss: Callable[..., Tensor],
         *,
-        lr: float,
+        lr: float | None = None,
         weight_decay: float = 0.0,
+        optimizer: Stepper | None = None,
         plateau: Plateau | None = None,
         validate: Callable[[], Tensor | float] | None = None,
         patience: int | None = None,
@@ -121,7 +131,8 @@ class Learner:
         average: float | None = None,
         cuda_graph: bool = False,
     ) -> None:
-        self._parameters = [p for p in module.parameters() if p.requires_grad]
+        self._trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self._parameters = list(self._trained.values())
         if not self._parameters:
             raise ValueError("module has no parameter that requires a gradient.")
         if patience is not None and validate is None:
@@ -132,9 +143,13 @@ class Learner:
         self.record = Record()
         self.device = self._parameters[0].device
         capture = cuda_graph and self.device.type == "cuda"
-        self.optimizer = torch.optim.AdamW(
-            self._parameters, lr=lr, weight_decay=weight_decay, fused=True, capturable=capture
-        )
+        if optimizer is None and lr is not None:
+            optimizer = torch.optim.AdamW(
+                self._parameters, lr=lr, weight_decay=weight_decay, fused=True, capturable=capture
+            )
+        elif optimizer is None or lr is not None or weight_decay:
+            raise TypeError("Pass either lr and weight_decay, or an optimizer that has its own.")
+        self.optimizer: Any = optimizer
         self._scheduler = plateau and torch.optim.lr_scheduler.ReduceLROnPlateau(
             self.optimizer, **asdict(plateau)
         )
@@ -142,11 +157,14 @@ class Learner:
         self._validate = validate
         self._patience = patience
         self._clip_norm = clip_norm
-        self._average = average
-        self._averaged = [p.detach().clone() for p in self._parameters] if average else []
+        self._move_average = get_ema_multi_avg_fn(1 - 1 / average) if average else None
+        self._averaged = {n: p.detach().clone() for n, p in self._trained.items() if average}
         self._graphs = _GraphedStep(self._update, self.device) if capture else None
         self._best_weights: dict[str, Tensor] | None = None
         self._step_losses: list[Tensor] = []
+        self._start = {name: t.to("cpu", copy=True) for name, t in self._weights().items()}
+        # Between calls of `train`, by name: the value that training had reached, and the result.
+        self._set_aside: dict[str, tuple[Tensor, Tensor]] | None = None
 
     @property
     def active(self) -> bool:
@@ -163,7 +181,8 @@ class Learner:
             "scheduler": self._scheduler.state_dict() if self._scheduler else None,
             "record": asdict(self.record),
             "best_weights": self._best_weights,
-            "averaged": self._averaged,
+            "averaged": list(self._averaged.values()),
+            "set_aside": self._set_aside,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -178,8 +197,8 @@ class Learner:
         if self._scheduler:
             self._scheduler.load_state_dict(state["scheduler"])
         self.record = Record(**state["record"])
-        self._best_weights = state["best_weights"]
-        for ours, theirs in zip(self._averaged, state["averaged"], strict=True):
+        self._best_weights, self._set_aside = state["best_weights"], state.get("set_aside")
+        for ours, theirs in zip(self._averaged.values(), state["averaged"], strict=True):
             ours.copy_(theirs)
         if self._graphs:
             self._graphs.clear()
@@ -187,17 +206,17 @@ class Learner:
     def _update(self, *batch: Tensor) -> Tensor:
         for parameter in self._parameters:
             parameter.grad = None
-        loss = self._loss(*batch)
+        loss = self._call(self._loss, *batch)
         loss.backward()
         if self._clip_norm is not None:
             nn.utils.clip_grad_norm_(self._parameters, self._clip_norm, foreach=True)
         self.optimizer.step()
-        if self._average:
-            with torch.no_grad():
-                torch._foreach_lerp_(self._averaged, [*self._parameters], 1 / self._average)
+        if self._move_average:
+            self._move_average([*self._averaged.values()], [*self._parameters], 0)
         return loss.detach()
 
     def _begin_epoch(self) -> None:
+        self._take_up_training()
         if self._patience is not None and self._best_weights is None:
             self._keep_if_best(self._score(math.inf))
         self.module.train()
@@ -210,15 +229,12 @@ class Learner:
         if not self._step_losses:
             raise RuntimeError("batches was empty. Pass an iterable that restarts on each epoch.")
         loss = _mean_over_ranks(torch.stack(self._step_losses).mean(), self.module)
-        self._swap_averaged()
-        try:
+        with self._holding(self._averaged):
             score = self._score(loss) if math.isfinite(loss) else loss
             if not math.isfinite(score):
                 raise FloatingPointError(f"the loss became {score}")
             if self._patience is not None:
                 self._keep_if_best(score)
-        finally:
-            self._swap_averaged()
         self.record.losses.append(loss)
         self.record.scores.append(score)
         if self._scheduler:
@@ -227,19 +243,15 @@ class Learner:
             if self._graphs and rate != self.optimizer.param_groups[0]["lr"]:
                 self._graphs.clear()  # A captured step holds its rate as a constant.
 
-    @torch.no_grad()
-    def _swap_averaged(self) -> None:
-        for parameter, averaged in zip(self._parameters, self._averaged, strict=False):
-            held = parameter.clone()
-            parameter.copy_(averaged)
-            averaged.copy_(held)
-
     def _score(self, loss: float) -> float:
         if self._validate is None:
             return loss
         self.module.eval()
         with torch.no_grad():
-            score = torch.as_tensor(self._validate(), dtype=torch.float64, device=self.device)
+            value = self._call(self._validate)
+        score = torch.as_tensor(value, dtype=torch.float64, device=self.device)
+        if score.numel() != 1:
+            raise ValueError(f"validate must return one number, got shape {tuple(score.shape)}.")
         return _mean_over_ranks(score, self.module)
 
     def _keep_if_best(self, score: float) -> None:
@@ -254,18 +266,71 @@ class Learner:
             return
         try:
             action(*arguments)
-        except (FloatingPointError, ValueError, torch.linalg.LinAlgError) as error:
+        except (FloatingPointError, torch.linalg.LinAlgError) as error:
             # Before any update the weights cannot be to blame: the data or the call is wrong.
             if not self._step_losses and not self.record.losses:
                 raise
             self.record.diverged = f"epoch {len(self.record.losses) + 1}: {error}"
 
+    def _call(self, function: Callable[..., Any], *batch: Tensor) -> Any:
+        """Call the user's code. Its ``ValueError`` is a breakdown only if the weights cause it.
+
+        A covariance that is no longer finite and a wrong shape both raise one. They differ in
+        that the first goes away with the starting weights.
+        """
+        try:
+            return function(*batch)
+        except ValueError as error:
+            if self._works(function, batch, {}) or not self._works(function, batch, self._start):
+                raise
+            raise FloatingPointError(error) from error
+
+    def _works(self, function: Callable[..., Any], batch: Sequence[Tensor], at: Weights) -> bool:
+        with self._holding(self._weights() | at):
+            try:
+                function(*batch)
+            except Exception:
+                return False
+        return True
+
     def _finish(self) -> None:
-        if self._best_weights is not None:
-            self.module.load_state_dict(self._best_weights)
-        else:
-            self._swap_averaged()
+        """Leave the result in the module, and set aside what further training would need."""
+        if self._set_aside is None and (self._best_weights or self._averaged):
+            reached = {name: t.clone() for name, t in self._weights().items()}
+            if self._best_weights:
+                self.module.load_state_dict(self._best_weights)
+            else:
+                self._assign(self._averaged)
+            self._set_aside = {n: (reached[n], t.clone()) for n, t in self._weights().items()}
         self.module.eval()
+
+    def _take_up_training(self) -> None:
+        """Undo ``_finish``, except for tensors that the user has changed since."""
+        weights = self._weights()
+        for name, (reached, result) in (self._set_aside or {}).items():
+            if torch.equal(weights[name].cpu(), result.cpu()):
+                weights[name].copy_(reached)
+        self._set_aside = None
+
+    def _weights(self) -> Weights:
+        """What training changes. The tensors share the module's memory."""
+        named = self._trained | dict(self.module.named_buffers())
+        return {name: t.detach() for name, t in named.items() if not nn.parameter.is_lazy(t)}
+
+    def _assign(self, values: Weights) -> None:
+        for name, tensor in self._weights().items():
+            if name in values:
+                tensor.copy_(values[name])
+
+    @contextmanager
+    def _holding(self, values: Weights) -> Iterator[None]:
+        """The module has ``values`` inside, and its own again afterwards."""
+        own = {name: t.clone() for name, t in self._weights().items() if name in values}
+        try:
+            self._assign(values)
+            yield
+        finally:
+            self._assign(own)
 
 
 def train(
@@ -279,7 +344,8 @@ def train(
 
     Values reach the host once per epoch, never per step. A learner whose loss stops being
     finite, or whose covariance stops being positive definite, is marked in ``record.diverged``
-    and the others go on. Restored learners continue where they were. Modules end in eval mode.
+    and the others go on. Other errors are raised. Each learner continues from its own epoch, and
+    several calls equal one. Modules end in eval mode, or after an exception in the modes they had.
 
     Args:
         batches: Iterated once per epoch, after its ``set_epoch(epoch)`` if it has one. Each
@@ -289,26 +355,34 @@ def train(
     learners = list(learners)
     if not learners:
         raise ValueError("learners must hold at least one Learner, got none.")
-    device = learners[0].device
-    for epoch in range(max(len(learner.record.losses) for learner in learners), epochs):
-        active = [learner for learner in learners if learner.active]
-        if not active:
-            break
-        if hasattr(batches, "set_epoch"):
-            batches.set_epoch(epoch)
-        for learner in active:
-            learner._attempt(learner._begin_epoch)
-        with torch.enable_grad():
-            for batch in batches:
-                batch = [tensor.to(device, non_blocking=device.type == "cuda") for tensor in batch]
-                for learner in active:
-                    learner._attempt(learner._step, batch)
-        for learner in active:
-            learner._attempt(learner._end_epoch)
-        if on_epoch is not None:
-            on_epoch(epoch + 1)
+    modes = {module: module.training for each in learners for module in each.module.modules()}
+    try:
+        while left := [e for e in learners if e.active and len(e.record.losses) < epochs]:
+            epoch = min(len(each.record.losses) for each in left)
+            if hasattr(batches, "set_epoch"):
+                batches.set_epoch(epoch)
+            _run_epoch([each for each in left if len(each.record.losses) == epoch], batches)
+            if on_epoch is not None:
+                on_epoch(epoch + 1)
+    except BaseException:
+        for module, training in modes.items():
+            module.training = training
+        raise
     for learner in learners:
         learner._finish()
+
+
+def _run_epoch(learners: Sequence[Learner], batches: Iterable[Sequence[Tensor]]) -> None:
+    device = learners[0].device
+    for learner in learners:
+        learner._attempt(learner._begin_epoch)
+    with torch.enable_grad():
+        for batch in batches:
+            batch = [tensor.to(device, non_blocking=device.type == "cuda") for tensor in batch]
+            for learner in learners:
+                learner._attempt(learner._step, batch)
+    for learner in learners:
+        learner._attempt(learner._end_epoch)
 
 
 def _mean_over_ranks(value: Tensor, module: nn.Module) -> float:

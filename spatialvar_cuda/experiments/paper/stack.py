@@ -164,22 +164,20 @@ def train_stack(
         totals.add_(losses.detach())
         return losses.nan_to_num(0.0, 0.0, 0.0).sum()
 
-    def end_epoch(done: int) -> None:
-        means = (totals / x.shape[1]).tolist()
+    optimizers = _Optimizers(stack, lr)
+    learner = Learner(stack, total_loss, optimizer=optimizers, cuda_graph=cuda_graph)
+    batches = Batches(x.transpose(0, 1), y.transpose(0, 1), batch_size=batch_size, seed=seed)
+    for done in range(epochs):
         totals.zero_()
+        train([learner], batches, done + 1)
+        means = (totals / x.shape[1]).tolist()
         for history, schedule, mean in zip(histories, optimizers.schedules, means, strict=True):
-            if len(history) == done - 1 and math.isfinite(mean):
+            if len(history) == done and math.isfinite(mean):
                 history.append(mean)
                 schedule.step(mean)
-        if all(len(history) < done for history in histories):
-            learner.record.diverged = "every trial diverged"
         on_epoch()
-
-    optimizers = _Optimizers(stack, lr)
-    learner = Learner(stack, total_loss, lr=lr, cuda_graph=cuda_graph)
-    learner.optimizer = optimizers  # type: ignore[assignment]
-    batches = Batches(x.transpose(0, 1), y.transpose(0, 1), batch_size=batch_size, seed=seed)
-    train([learner], batches, epochs, on_epoch=end_epoch)
-    if learner.record.diverged not in (None, "every trial diverged"):
-        raise RuntimeError(f"A stack of trials failed as a whole in {learner.record.diverged}")
+        if all(len(history) <= done for history in histories):
+            break
+        if learner.record.diverged:
+            raise RuntimeError(f"A stack of trials failed as a whole in {learner.record.diverged}")
     return histories
