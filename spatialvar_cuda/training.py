@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -149,7 +149,7 @@ class Learner:
             )
         elif optimizer is None or lr is not None or weight_decay:
             raise TypeError("Pass either lr and weight_decay, or an optimizer that has its own.")
-        self.optimizer: Any = optimizer
+        self.optimizer = cast(torch.optim.Optimizer, optimizer)
         self._scheduler = plateau and torch.optim.lr_scheduler.ReduceLROnPlateau(
             self.optimizer, **asdict(plateau)
         )

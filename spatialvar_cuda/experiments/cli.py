@@ -4,16 +4,12 @@ Each subcommand is a module with ``add_arguments(parser)`` and ``run(args) -> in
 chosen one is imported, so that ``doctor`` works without the extras.
 """
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import sys
 from collections.abc import Sequence
 
 from .common.errors import ExperimentError
-
-_GROUPS = {"reproduce": "run one of the paper's experiments"}
 
 # words on the command line: (module, summary)
 _COMMANDS = {
@@ -23,7 +19,7 @@ _COMMANDS = {
     ("reproduce", "univariate"): (".paper.univariate", "three noisy sinusoids (Figures 1 and 3)"),
     ("reproduce", "multivariate"): (".paper.multivariate", "4 to 20 correlated targets (Figure 4)"),
     ("reproduce", "uci"): (".paper.uci", "twelve UCI regression sets (Table 2)"),
-    ("reproduce", "pose"): (".pose", "human pose with a stacked hourglass (Table 3)"),
+    ("reproduce", "pose"): (".pose.command", "human pose with a stacked hourglass (Table 3)"),
     ("reproduce", "heldout"): (".heldout.command", "the estimator against a constant and NGBoost"),
 }
 
@@ -57,12 +53,10 @@ def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
         prog="spatialvar", description="Full per-sample covariances for regression models."
     )
     top = parser.add_subparsers(required=True, title="commands")
-    groups = {
-        name: top.add_parser(name, help=summary).add_subparsers(required=True, title="commands")
-        for name, summary in _GROUPS.items()
-    }
+    reproduce = top.add_parser("reproduce", help="run one of the paper's experiments")
+    experiments = reproduce.add_subparsers(required=True, title="commands")
     for path, (module_name, summary) in _COMMANDS.items():
-        parent = groups[path[0]] if len(path) > 1 else top
+        parent = experiments if len(path) > 1 else top
         command = parent.add_parser(path[-1], help=summary, description=summary)
         if tuple(words[: len(path)]) == path:
             module = importlib.import_module(module_name, __package__)

@@ -1,22 +1,20 @@
 """``spatialvar demo``: three covariance models on generated data, and their ellipses."""
 
-from __future__ import annotations
-
 import argparse
-import io
 from pathlib import Path
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from .._common.files import write_atomically
 from .._distributions.gaussian import Gaussian
 from ..estimator import SpatialVarianceRegressor, Verdict, compare
 from ..plots import plot_ellipses
 from .common.errors import ExperimentError
 from .common.options import at_least
-from .data.input_noise import InputNoise
+from .common.ranks import torch_threads
+from .common.results import write_with
+from .data.synthetic import InputNoise
 
 _INPUTS, _TARGETS = 3, 8
 _TEST_ROWS = 1000
@@ -49,19 +47,12 @@ def run(args: argparse.Namespace) -> int:
     settings = SpatialVarianceRegressor(
         max_epochs=args.epochs, random_state=args.seed, verbose=True
     )
-    threads = torch.get_num_threads()
-    torch.set_num_threads(
-        1
-    )  # Steps this small gain nothing from more, and stall on a busy machine.
-    try:
+    with torch_threads(1):  # Steps this small gain nothing from more, and stall on a busy machine.
         verdict = compare(x, y, settings, test=test, methods=tuple(_PANELS))
-    finally:
-        torch.set_num_threads(threads)
     print(f"\n{verdict}\n")
-    picture = io.BytesIO()
-    _draw(verdict, source, test[0]).savefig(picture, format="png", dpi=100)
+    figure = _draw(verdict, source, test[0])
     try:
-        write_atomically(args.out, picture.getvalue())
+        write_with(figure.savefig, args.out, format="png", dpi=100)
     except OSError as error:
         raise ExperimentError(f"Cannot write {args.out}: {error}. Choose another --out.") from error
     print(f"Predicted and true ellipses: {args.out}")

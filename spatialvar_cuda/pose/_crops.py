@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._hourglass import STRIDE
-from ._images import Source, box_frame, grid_to_image, open_image, to_tensor
+from ._images import ShrunkenImage, box_frame, grid_to_image, open_image, to_tensor
 from ._people import People
 
 
@@ -73,7 +73,7 @@ class Crops:
             raise ValueError(f"margin must be positive, got {margin!r}.")
         self.people, self.heatmap_size, self.margin = people, heatmap_size, margin
         self._mirror = people.skeleton.mirror
-        self._cache: dict[int, Source] = {}
+        self._cache: dict[int, ShrunkenImage] = {}
         self._room = cache_bytes
 
     def __len__(self) -> int:
@@ -112,11 +112,11 @@ class Crops:
     def _frame(self, row: int) -> np.ndarray:
         return box_frame(self._boxes[row], self.margin)
 
-    def _source(self, row: int) -> Source:
+    def _source(self, row: int) -> ShrunkenImage:
         source = self._cache.get(row)
         if source is None:
             image = open_image(self.people.images[row])
-            source = Source.of(image, self._frame(row), STRIDE * self.heatmap_size)
+            source = ShrunkenImage.of(image, self._frame(row), STRIDE * self.heatmap_size)
             size = 4 * source.image.width * source.image.height
             if size <= self._room:
                 self._cache[row], self._room = source, self._room - size

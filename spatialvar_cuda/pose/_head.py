@@ -1,14 +1,13 @@
 """The covariance network, as a head of ``SpatialVariance``."""
 
-from typing import Literal, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor, nn
 
 from .._heads import Coefficients
+from .._heads.paper import Covariance, Layout
 from ._hourglass import HourglassConfig
-
-Covariance = Literal["spatial", "precision", "diagonal", "identity"]
 
 _HIDDEN = 64
 # Of k1 and k2 in `start_at_identity`. It cannot be 0, where a square has no gradient.
@@ -45,7 +44,7 @@ class PoseHead(nn.Module):
         for fan_in in (width, _HIDDEN, _HIDDEN):
             layers += [nn.Linear(fan_in, _HIDDEN), nn.ReLU()]
         self.body = nn.Sequential(*layers)
-        self.last = nn.Linear(_HIDDEN, n**2 + 2)
+        self.last = nn.Linear(_HIDDEN, Layout(n).size)
 
     @torch.no_grad()
     def start_at_identity(self) -> None:
@@ -60,19 +59,13 @@ class PoseHead(nn.Module):
 
     def forward(self, point: Tensor, heatmaps: Tensor, *scales: Tensor) -> Coefficients:
         """``(k1, k2, factor)`` from ``point`` ``(B, channels)`` and the hourglass's extras."""
-        n = self.out_features
+        layout = Layout(self.out_features)
         if self.covariance == "identity":
-            return None, None, torch.eye(n, device=point.device)
+            return layout.coefficients(point, "identity")
         with torch.autocast(point.device.type, enabled=False):
             features = (*scales, point[:, :, None, None])
             merged, *coarser = (each.detach().to(self.last.weight.dtype) for each in features)
             for merge, scale in zip(self.merges, coarser, strict=True):
                 merged = merge(merged).relu() + scale
             output = self.last(self.body(merged.flatten(1)))
-        if self.covariance == "diagonal":
-            return None, None, output[:, :n].diag_embed()
-        matrix = output[:, :-2].unflatten(1, (n, n))
-        if self.covariance == "precision":
-            # Marginalising a joint drops rows of Σ and not of its inverse, so Σ is needed.
-            return None, None, torch.linalg.inv_ex(matrix.double()).inverse.mT
-        return output[:, -2].square(), output[:, -1].square(), matrix
+        return layout.coefficients(output, self.covariance)

@@ -68,14 +68,14 @@ def grid_to_image(frame: np.ndarray, size: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Source:
+class ShrunkenImage:
     """An image that is shrunk until sampling a crop from it no longer aliases."""
 
     image: Image.Image
     from_original: np.ndarray
 
     @classmethod
-    def of(cls, image: Image.Image, frame: np.ndarray, size: int) -> "Source":
+    def of(cls, image: Image.Image, frame: np.ndarray, size: int) -> "ShrunkenImage":
         """Prepare ``image`` for crops of ``size`` pixels, in frames about as large as ``frame``."""
         factor = min(1.0, size / math.hypot(*frame[:2, 0]))
         width, height = (max(1, round(side * factor)) for side in image.size)

@@ -15,7 +15,8 @@ from .._layer import SpatialVariance
 from ..taylor import in_eval_mode
 from ._head import Covariance, PoseHead
 from ._hourglass import HourglassConfig, StackedHourglass
-from ._images import ImageLike, Source, box_frame, grid_to_image, open_image, to_tensor
+from ._images import ImageLike, box_frame, grid_to_image, open_image, to_tensor
+from ._images import ShrunkenImage as Source
 from ._people import PoseDataError
 from ._skeleton import LSP_SKELETON, Skeleton
 

@@ -6,8 +6,8 @@ import torch
 
 from spatialvar_cuda import cmae
 from spatialvar_cuda.estimator import SpatialVarianceRegressor
-from spatialvar_cuda.experiments.data import uci as uci_data
-from spatialvar_cuda.experiments.data.input_noise import InputNoise
+from spatialvar_cuda.experiments.data import uci
+from spatialvar_cuda.experiments.data.synthetic import InputNoise
 from spatialvar_cuda.experiments.heldout.splits import split_table
 
 SOURCE = InputNoise(2, 3, seed=0)
@@ -55,7 +55,7 @@ def test_constant_duplicate_and_collinear_columns(clean):
 
 @pytest.mark.parametrize("name", ["naval", "appliances", "electrical", "energy"])
 def test_real_tables_with_singular_targets(name, data_dir):
-    split = split_table(uci_data.load(name, data_dir), seed=10)
+    split = split_table(uci.load(name, data_dir), seed=10)
     assert_finite_scores(fit(split.x[:300], split.y[:300], 3), split.x_test, split.y_test)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from spatialvar_cuda import SpatialVariance
 from spatialvar_cuda.estimator import SpatialVarianceRegressor
-from spatialvar_cuda.experiments.data.input_noise import InputNoise
+from spatialvar_cuda.experiments.data.synthetic import InputNoise
 
 X, Y = InputNoise(2, 3, seed=0).sample(200)
 FRAME_X = pd.DataFrame(X, columns=["a", "b"])

@@ -7,8 +7,8 @@ import pytest
 from matplotlib.image import imread
 
 from spatialvar_cuda.experiments.cli import main
-from spatialvar_cuda.experiments.data import uci as uci_data
-from spatialvar_cuda.experiments.heldout import peer as heldout_ngboost
+from spatialvar_cuda.experiments.data import uci
+from spatialvar_cuda.experiments.heldout import peer
 from spatialvar_cuda.experiments.heldout.splits import MAX_ROWS, Split, split_table
 
 
@@ -36,7 +36,7 @@ def test_the_demo_refuses_another_format_before_training(tmp_path, capsys):
 
 
 def test_the_cap_cuts_training_rows_only_and_no_row_is_on_both_sides():
-    table = uci_data.Table("count", tuple("abcd"), np.arange(20_000.0).reshape(5000, 4))
+    table = uci.Table("count", tuple("abcd"), np.arange(20_000.0).reshape(5000, 4))
     capped, whole = split_table(table, 0), split_table(table, 0, capped=False)
     assert (len(capped.x), len(whole.x), len(whole.x_test)) == (MAX_ROWS, 4000, 1000)
     np.testing.assert_array_equal(capped.y_test, whole.y_test)
@@ -59,4 +59,4 @@ def test_a_crash_of_ngboost_is_recorded_as_one(tmp_path):
     pytest.importorskip("ngboost")
     x = np.random.default_rng(0).normal(size=(40, 1))
     singular = Split(x, x * [1, 0], x, x * [1, 0])
-    assert "LinAlgError" in str(heldout_ngboost.cached_prediction(tmp_path / "a", singular, 0))
+    assert "LinAlgError" in str(peer.cached_prediction(tmp_path / "a", singular, 0))

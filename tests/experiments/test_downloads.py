@@ -13,7 +13,7 @@ import pytest
 
 from spatialvar_cuda.experiments.common.errors import ExperimentError
 from spatialvar_cuda.experiments.data import downloads
-from spatialvar_cuda.experiments.data.downloads import Source, locate
+from spatialvar_cuda.experiments.data.downloads import Archive, locate
 from spatialvar_cuda.experiments.data.uci_sources import SOURCES
 
 CONTENT = b"1,2\n3,4\n"
@@ -40,7 +40,7 @@ def server(tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
         httpd.requests, httpd.status, httpd.body = 0, 200, zipped({"folder/a.csv": CONTENT})
         url = f"http://127.0.0.1:{httpd.server_port}/set.zip"
-        httpd.source = Source("uci/set", url, {"a.csv": hashlib.sha256(CONTENT).hexdigest()})
+        httpd.source = Archive("uci/set", url, {"a.csv": hashlib.sha256(CONTENT).hexdigest()})
         threading.Thread(target=httpd.serve_forever, args=(0.01,)).start()
         yield httpd
         httpd.shutdown()

@@ -7,22 +7,19 @@ import pytest
 import torch
 from torch.func import jacrev, vmap
 
-from spatialvar_cuda.experiments.common.methods import (
-    METHODS,
-    Layout,
-    baseline_covariance,
-    baseline_loss,
-)
+from spatialvar_cuda._heads.paper import Layout
+from spatialvar_cuda.experiments.common.methods import METHODS, PaperHead
 from spatialvar_cuda.experiments.paper import multivariate, stack, trials
-from spatialvar_cuda.experiments.paper.problems import Settings
-from spatialvar_cuda.experiments.paper.trials import Architecture, run_trials
+from spatialvar_cuda.experiments.paper.networks import NetworkPair
+from spatialvar_cuda.experiments.paper.protocol import PaperSettings
+from spatialvar_cuda.experiments.paper.trials import run_trials
 from spatialvar_cuda.training import Batches, Plateau
 
 CPU = torch.device("cpu")
-SETTINGS = Settings(trials=2, epochs=2, lr=3e-4, max_rows=50)
+SETTINGS = PaperSettings(trials=2, epochs=2, lr=3e-4, max_rows=50)
 
 
-class InFloat64(Architecture):
+class InFloat64(NetworkPair):
     """Float64 networks whose variances start away from 0.
 
     A bias before BatchNorm has a gradient of pure rounding. Adam turns that into whole steps in
@@ -95,7 +92,7 @@ def plain_trial(method, networks, x, y):
 def problems_in_float64(settings):
     return [
         replace(p, rows={"train": tuple(part.double() for part in p.rows["train"])})
-        for p in multivariate.problems(2, settings)
+        for p in multivariate.draw_trials(2, settings)
     ]
 
 
@@ -121,12 +118,12 @@ def test_a_replayed_cuda_graph_equals_eager_steps(method):
     assert replayed[1]["losses"] == pytest.approx(eager[1]["losses"], rel=1e-6)
 
 
-@pytest.mark.parametrize("method", METHODS[:-1])
+@pytest.mark.parametrize("method", list(METHODS)[:-1])
 def test_a_baseline_reads_no_value_during_a_step(method):
     """Meta tensors have no values, so a host sync raises."""
-    networks = [[n.to("meta") for n in Architecture(2, Layout(3)).build(seed)] for seed in (0, 1)]
-    mean, output = stack.Stack(networks)(torch.empty(2, 32, 2, device="meta"))
-    loss = baseline_loss(method, Layout(3), mean, None if method == "mse" else output)
+    networks = [[n.to("meta") for n in NetworkPair(2, Layout(3)).build(seed)] for seed in (0, 1)]
+    mean, output = stack.TrialStack(networks)(torch.empty(2, 32, 2, device="meta"))
+    loss = METHODS[method].loss(Layout(3), mean, output)
     loss.sum().backward()
     assert loss.shape == (2, 32)
 
@@ -134,17 +131,18 @@ def test_a_baseline_reads_no_value_during_a_step(method):
 def test_univariate_outputs_are_k1_k2_k3_and_a_baseline_takes_the_first():
     layout, output = Layout(1, univariate=True), torch.tensor([[2.0, 3.0, 4.0]])
     assert [value.item() for value in layout.coefficients(output)] == [4, 9, 4]
-    assert baseline_covariance("nll", layout, output).item() == 4
-    loss = baseline_loss("nll", layout, torch.tensor([[6.0]]), output)
+    k1, k2, factor = PaperHead(torch.nn.Identity(), layout, METHODS["nll"].covariance)(output)
+    assert (k1, k2, (factor @ factor.mT).item()) == (None, None, 4)
+    loss = METHODS["nll"].loss(layout, torch.tensor([[6.0]]), output)
     assert loss.item() == pytest.approx(math.log(4) + 36 / 4)
 
 
 @pytest.mark.parametrize("method", ["nll", "spatial"])
 def test_a_trial_that_diverges_leaves_its_neighbour_untouched(method):
-    good, other = multivariate.problems(2, SETTINGS)
+    good, other = multivariate.draw_trials(2, SETTINGS)
     x, y = other.rows["train"]
     broken = replace(other, rows={"train": (x, y * 1e36)})
-    arguments = Architecture(2, Layout(2)), SETTINGS, CPU
+    arguments = NetworkPair(2, Layout(2)), SETTINGS, CPU
     beside, diverged = run_trials(method, [good, broken], *arguments)
     assert diverged["diverged"] == "the loss was not finite in epoch 1"
     assert beside["scores"] == run_trials(method, [good, other], *arguments)[0]["scores"]
@@ -153,33 +151,35 @@ def test_a_trial_that_diverges_leaves_its_neighbour_untouched(method):
 def test_each_trial_has_its_own_schedule(monkeypatch):
     """The first trial's loss stalls, so its rate alone must fall to a quarter."""
     monkeypatch.setattr(stack, "Plateau", lambda: Plateau(patience=1))
-    networks = [Architecture(1, Layout(1)).build(0)[:1] for _ in range(2)]
-    both, biases = stack.Stack(networks), []
+    networks = [NetworkPair(1, Layout(1)).build(0)[:1] for _ in range(2)]
+    both, biases = stack.TrialStack(networks), []
 
     def loss(x, y):
         mean = both(x)[0].mean((1, 2))
         return mean - mean.detach() + torch.tensor([1.0, 1 / (1 + len(biases))])
 
-    def note():
+    def note(fraction):
         biases.append(torch.cat([trial[0].output.bias.detach() for trial in networks]))
 
     x = torch.randn(2, 4, 1)
-    stack.train_stack(both, loss, x, x, epochs=4, batch_size=4, lr=0.01, seed=0, on_epoch=note)
+    stack.train_stack(
+        both, loss, x, x, PaperSettings(epochs=4, batch_size=4, lr=0.01), advance=note
+    )
     assert (biases[2] - biases[3]).tolist() == pytest.approx([0.0025, 0.01], rel=0.02)
 
 
 def test_methods_start_from_the_same_weights_and_see_the_same_batches(monkeypatch):
     seen = {}
 
-    class Watched(stack.Stack):
+    class Watched(stack.TrialStack):
         def forward(self, x):
             seen.setdefault(method, [self.flat.clone()]).append(x.clone())
             return super().forward(x)
 
-    monkeypatch.setattr(trials, "Stack", Watched)
-    problems = multivariate.problems(2, SETTINGS)
+    monkeypatch.setattr(trials, "TrialStack", Watched)
+    problems = multivariate.draw_trials(2, SETTINGS)
     for method in METHODS:
-        run_trials(method, problems, Architecture(2, Layout(2)), SETTINGS, CPU)
+        run_trials(method, problems, NetworkPair(2, Layout(2)), SETTINGS, CPU)
     start, *batches = seen["spatial"]
     assert not torch.equal(start[0], start[1]) and not torch.equal(batches[0], batches[2])
     for weights, *others in seen.values():

@@ -15,8 +15,9 @@ import torch
 from spatialvar_cuda.experiments.cli import main
 from spatialvar_cuda.experiments.common import jobs
 from spatialvar_cuda.experiments.common.methods import METHODS
+from spatialvar_cuda.experiments.common.ranks import Ranks
 from spatialvar_cuda.experiments.paper import runner
-from spatialvar_cuda.experiments.paper.problems import Settings, split_rows
+from spatialvar_cuda.experiments.paper.protocol import PaperSettings, split_rows
 
 SMALL = "--epochs 2 --max-rows 64 --device cpu"
 SWEEP = f"multivariate --dimensions 2 --trials 3 --stack 2 --methods nll spatial {SMALL}"
@@ -116,12 +117,12 @@ def test_two_ranks_equal_one(unbroken, tmp_path):
 
 
 def test_ranks_share_the_jobs_by_cost():
-    work = [jobs.Job([], [], cost, list) for cost in (1, 5, 2, 2)]
+    work = [jobs.WorkItem({}, cost, list) for cost in (1, 5, 2, 2)]
     assert [[job.cost for job in share] for share in jobs._shares(work, 2)] == [[5], [1, 2, 2]]
 
 
 def test_ranks_with_other_options_are_refused(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(jobs, "_gather", lambda plan, ranks: [plan, ({"epochs": 3}, plan[1])])
+    monkeypatch.setattr(Ranks, "gather", lambda ranks, plan: [plan, ({"epochs": 3}, plan[1])])
     assert main(words(SWEEP, tmp_path)) == 1
     assert "Rank 1 has other options" in capsys.readouterr().err
 
@@ -197,7 +198,7 @@ def test_a_held_out_run_scores_both_parts_and_adds_the_estimators(tmp_path):
 
 def test_held_out_rows_are_never_trained_on():
     x = np.arange(200.0)[:, None]
-    rows = split_rows(x, -x, 0, Settings(1, 1, 0.1, held_out=True, max_rows=100))
+    rows = split_rows(x, -x, 0, PaperSettings(1, 1, 0.1, held_out=True, max_rows=100))
     train, held_out = (set(rows[part][0].flatten().tolist()) for part in ("train", "held_out"))
     assert (len(train), len(held_out), train & held_out) == (80, 20, set())
     assert all(torch.equal(x, -y) for x, y in rows.values())

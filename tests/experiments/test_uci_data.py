@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from spatialvar_cuda.experiments.common.errors import ExperimentError
-from spatialvar_cuda.experiments.data import uci as uci_data
+from spatialvar_cuda.experiments.data import uci
 
 # rows, inputs and targets, as the paper's authors use each set
 SHAPES = {
@@ -51,10 +51,10 @@ FACTS = {
 @pytest.mark.parametrize("name", SHAPES)
 def test_each_set_has_the_documented_rows_and_columns(name, data_dir):
     rows, m, n = SHAPES[name]
-    table = uci_data.load(name, data_dir)
+    table = uci.load(name, data_dir)
     if name in FACTS:
         assert FACTS[name](dict(zip(table.columns, table.values.T, strict=True)))
-    split = uci_data.split_columns(table, seed=0)
+    split = uci.split_columns(table, seed=0)
     assert (split.x.shape, split.y.shape) == ((rows, m), (rows, n))
     both = np.hstack([split.x, split.y])
     constant = 2 if name == "naval" else 0
@@ -63,8 +63,8 @@ def test_each_set_has_the_documented_rows_and_columns(name, data_dir):
 
 
 def test_each_seed_has_its_own_split_of_the_columns():
-    table = uci_data.Table("made up", tuple("abcdefghijkl"), np.eye(12))
-    first, again, other = (uci_data.split_columns(table, seed) for seed in (0, 0, 1))
+    table = uci.Table("made up", tuple("abcdefghijkl"), np.eye(12))
+    first, again, other = (uci.split_columns(table, seed) for seed in (0, 0, 1))
     assert first.inputs == again.inputs != other.inputs
     assert sorted(first.inputs + first.targets) == list(table.columns)
     assert [table.columns[row] for row in first.x.argmax(0)] == list(first.inputs)
@@ -89,7 +89,7 @@ WINE = "\n".join(
 )
 def test_a_file_as_people_save_it_reads_like_the_clean_one(suffix, content, tmp_path):
     (tmp_path / f"winequality-red.csv{suffix}").write_bytes(content)
-    table = uci_data.load("red_wine", tmp_path)
+    table = uci.load("red_wine", tmp_path)
     assert table.columns[0] == "c 0"
     assert is_close(table.values, VALUES)
 
@@ -108,7 +108,7 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(suffix, content, tmp_
 def test_a_damaged_file_is_refused_with_its_cause(text, cause, tmp_path):
     (tmp_path / "winequality-red.csv").write_text(text)
     with pytest.raises(ExperimentError, match=cause):
-        uci_data.load("red_wine", tmp_path)
+        uci.load("red_wine", tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -117,4 +117,4 @@ def test_a_damaged_file_is_refused_with_its_cause(text, cause, tmp_path):
 def test_a_web_page_saved_as_a_workbook_is_refused(name, file, tmp_path):
     (tmp_path / file).write_text("<html>Not found</html>")
     with pytest.raises(ExperimentError, match=f"Cannot read .*{file}"):
-        uci_data.load(name, tmp_path)
+        uci.load(name, tmp_path)

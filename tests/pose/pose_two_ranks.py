@@ -9,8 +9,8 @@ from unittest import mock
 
 import torch
 
+from spatialvar_cuda.experiments.common.ranks import Ranks
 from spatialvar_cuda.experiments.pose import command, data
-from spatialvar_cuda.experiments.pose.ranks import Ranks
 from spatialvar_cuda.experiments.pose.training import Trial, method_loss
 
 

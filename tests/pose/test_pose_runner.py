@@ -16,9 +16,9 @@ import torch
 
 from spatialvar_cuda.experiments.cli import main
 from spatialvar_cuda.experiments.common.methods import METHODS
+from spatialvar_cuda.experiments.common.ranks import Ranks
 from spatialvar_cuda.experiments.pose import data, scores
-from spatialvar_cuda.experiments.pose.ranks import Ranks
-from spatialvar_cuda.experiments.pose.training import COVARIANCES, method_loss
+from spatialvar_cuda.experiments.pose.training import method_loss
 from spatialvar_cuda.pose import (
     LSP_SKELETON,
     Crops,
@@ -159,7 +159,7 @@ def test_two_ranks_average_the_shards_gradients_and_finish_a_run(toy_data, tmp_p
 
 @pytest.mark.parametrize("method", METHODS)
 def test_losses_are_equation_1_over_the_labelled_joints(method):
-    model = PoseModel(HourglassConfig(14, 4, 1, 4, 2), COVARIANCES[method]).double()
+    model = PoseModel(HourglassConfig(14, 4, 1, 4, 2), METHODS[method].covariance).double()
     crops, joints = torch.randn(2, 3, 16, 16).double(), 3 * torch.rand(2, 14, 2).double()
     joints[:, 12:] = torch.nan
     dist = model(crops)
@@ -180,7 +180,7 @@ def test_losses_are_equation_1_over_the_labelled_joints(method):
 
 @pytest.mark.parametrize("method", ["nll", "spatial"])
 def test_mixed_precision_rounds_the_hourglass_alone(method, device):
-    model = PoseModel(HourglassConfig(14, 4, 1, 4, 2), COVARIANCES[method]).to(device)
+    model = PoseModel(HourglassConfig(14, 4, 1, 4, 2), METHODS[method].covariance).to(device)
     model.layer.head.start_at_identity()
     batch = torch.randn(4, 3, 16, 16, device=device), 3 * torch.rand(4, 14, 2, device=device)
     full, mixed = (

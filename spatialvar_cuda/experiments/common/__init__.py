@@ -1,1 +1,1 @@
-"""What the experiments share: options, jobs, run folders and reports."""
+"""What the experiments share: methods, options, ranks, jobs, run folders and reports."""

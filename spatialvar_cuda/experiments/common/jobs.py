@@ -1,80 +1,75 @@
 """Run the jobs that a run still lacks, in one process or over the ranks of ``torchrun``."""
 
-from __future__ import annotations
-
-import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any, cast
+from typing import cast
 
-import torch.distributed as dist
 from tqdm import tqdm
 
 from .errors import ExperimentError
-from .results import Key, Record, Run
+from .ranks import Ranks
+from .reports import Results
+from .results import Key, Run, TrialRecord, new_record
 
 
 @dataclass(frozen=True)
-class Job:
-    """Work that one rank does in one piece.
+class WorkItem:
+    """A job: work that one rank does in one piece.
 
     Attributes:
-        keys: the trials that it yields.
-        data: for each key, a digest of the data, which an earlier record must share.
+        trials: those that it yields, each with what is known of its record beforehand. That
+            includes ``"data"``, a digest which an earlier record must share.
         cost: its expected time, in any unit that the jobs have in common.
-        work: returns a record for each key. It reports each fraction of the job as it is done.
+        work: returns the rest of each record. It reports each fraction of the job as it is done.
     """
 
-    keys: Sequence[Key]
-    data: Sequence[str]
+    trials: Mapping[Key, TrialRecord]
     cost: float
-    work: Callable[[Callable[[float], object]], Sequence[Record]]
+    work: Callable[[Callable[[float], object]], Sequence[TrialRecord]]
 
 
-def complete(run: Run, jobs: Sequence[Job]) -> dict[Key, Record] | None:
+def complete(run: Run, jobs: Sequence[WorkItem], ranks: Ranks) -> Results | None:
     """Do the unfinished jobs. Rank 0 gets all of the run's records, and other ranks ``None``.
 
     Ranks exchange their records before and after, so machines need no shared file system.
     """
-    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    with _process_group(ranks):
-        _check_ranks_agree(run, jobs, ranks)
-        done = _exchange(run.records(), ranks)
-        _check_data(run, jobs, done)
-        pending = [job for job in jobs if any(key not in done for key in job.keys)]
-        mine = _shares(pending, ranks)[rank]
-        with tqdm(
-            total=sum(job.cost for job in mine),
-            disable=rank > 0 or not mine,
-            bar_format="{percentage:3.0f}%|{bar}| {elapsed} done, {remaining} left{postfix}",
-            smoothing=0,
-            miniters=0,
-            mininterval=1 if sys.stderr.isatty() else 30,  # spare log files
-        ) as bar:
-            for job in mine:
-                bar.set_postfix_str(f"{job.keys[0].case}, {job.keys[0].method}", refresh=False)
-                _do(job, run, done, bar)
-        done = _exchange(done, ranks)
-    if rank > 0:
+    planned = {key: known["data"] for job in jobs for key, known in job.trials.items()}
+    _check_ranks_agree(ranks.gather((run.header, list(planned.items()))))
+    done = _exchange(run.records(), ranks)
+    _check_data(run, planned, done)
+    mine = _shares([job for job in jobs if job.trials.keys() - done], ranks.count)[ranks.rank]
+    with tqdm(
+        total=sum(job.cost for job in mine),
+        disable=not (ranks.leads and mine),
+        bar_format="{percentage:3.0f}%|{bar}| {elapsed} done, {remaining} left{postfix}",
+        smoothing=0,
+        miniters=0,
+        mininterval=1 if sys.stderr.isatty() else 30,  # spare log files
+    ) as bar:
+        for job in mine:
+            for (key, known), found in zip(job.trials.items(), _do(job, bar), strict=True):
+                run.save(done.setdefault(key, new_record(key, known | found, ranks.device)))
+    done = _exchange(done, ranks)
+    if not ranks.leads:
         return None
     for record in done.values():
         run.save(record)
-    return done
+    return Results(run, done)
 
 
-def _do(job: Job, run: Run, done: dict[Key, Record], bar: tqdm) -> None:
-    end = min(bar.n + job.cost, cast(float, bar.total))
+def _do(job: WorkItem, bar: tqdm) -> list[TrialRecord]:
+    case, method, _ = next(iter(job.trials))
+    bar.set_postfix_str(f"{case}, {method}", refresh=False)
+    start, end = time.process_time(), min(bar.n + job.cost, cast(float, bar.total))
     records = job.work(lambda fraction: bar.update(min(fraction * job.cost, end - bar.n)))
-    for key, data, record in zip(job.keys, job.data, records, strict=True):
-        run.save(done.setdefault(key, {**key._asdict(), "data": data, **record}))
     bar.update(end - bar.n)
+    seconds = round((time.process_time() - start) / len(records), 3)
+    return [record | {"cpu_seconds": seconds} for record in records]
 
 
-def _check_ranks_agree(run: Run, jobs: Sequence[Job], ranks: int) -> None:
-    plans = _gather((run.header, [(job.keys, job.data) for job in jobs]), ranks)
+def _check_ranks_agree(plans: Sequence[object]) -> None:
     if others := [rank for rank, plan in enumerate(plans) if plan != plans[0]]:
         raise ExperimentError(
             f"Rank {others[0]} has other options or other data than rank 0. "
@@ -82,18 +77,17 @@ def _check_ranks_agree(run: Run, jobs: Sequence[Job], ranks: int) -> None:
         )
 
 
-def _check_data(run: Run, jobs: Sequence[Job], done: Mapping[Key, Record]) -> None:
+def _check_data(run: Run, planned: Mapping[Key, str], done: Mapping[Key, TrialRecord]) -> None:
     earlier = {(key.case, key.trial): record["data"] for key, record in done.items()}
-    for job in jobs:
-        for key, data in zip(job.keys, job.data, strict=True):
-            if earlier.get((key.case, key.trial), data) != data:
-                raise ExperimentError(
-                    f"{run.folder} holds results for {key.case} that came from other data. "
-                    "Restore that data, or choose another --out."
-                )
+    for key, data in planned.items():
+        if earlier.get((key.case, key.trial), data) != data:
+            raise ExperimentError(
+                f"{run.folder} holds results for {key.case} that came from other data. "
+                "Restore that data, or choose another --out."
+            )
 
 
-def _shares(jobs: Sequence[Job], ranks: int) -> list[list[Job]]:
+def _shares(jobs: Sequence[WorkItem], ranks: int) -> list[list[WorkItem]]:
     """Longest job first to the least loaded rank; each rank then keeps the given order."""
     loads, owners = [0.0] * ranks, {}
     for i in sorted(range(len(jobs)), key=lambda i: -jobs[i].cost):
@@ -102,27 +96,5 @@ def _shares(jobs: Sequence[Job], ranks: int) -> list[list[Job]]:
     return [[job for i, job in enumerate(jobs) if owners[i] == rank] for rank in range(ranks)]
 
 
-@contextmanager
-def _process_group(ranks: int) -> Iterator[None]:
-    if ranks == 1:
-        yield
-        return
-    dist.init_process_group("gloo", timeout=timedelta(days=30))  # ranks finish hours apart
-    try:
-        yield
-        # Gloo's threads need the GIL to free the last gather's tensors. If Python exits first,
-        # the rank aborts, and torchrun kills rank 0 before it has written the report.
-        dist.barrier()
-    finally:
-        dist.destroy_process_group()
-
-
-def _exchange(records: dict[Key, Record], ranks: int) -> dict[Key, Record]:
-    return {key: r for part in reversed(_gather(records, ranks)) for key, r in part.items()}
-
-
-def _gather(value: Any, ranks: int) -> list[Any]:
-    gathered = [value] * ranks
-    if ranks > 1:
-        dist.all_gather_object(gathered, value)
-    return gathered
+def _exchange(records: dict[Key, TrialRecord], ranks: Ranks) -> dict[Key, TrialRecord]:
+    return {key: r for part in reversed(ranks.gather(records)) for key, r in part.items()}

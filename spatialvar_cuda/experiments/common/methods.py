@@ -1,111 +1,99 @@
 """The paper's six methods: how each reads the covariance network, and what it minimises.
 
-Every loss is Eq. 1, ``log|Σ| + rᵀΣ⁻¹r``, or the method's variant of it, for each row. Leading axes
-are free, so the same code serves one network and a stack of trials.
+Every loss is Eq. 1, ``log|Σ| + rᵀΣ⁻¹r``, or the method's variant of it, for each row.
 """
 
-from __future__ import annotations
-
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..._distributions.gaussian import Gaussian
+from ..._distributions.losses import beta_nll, faithful_loss, gaussian_nll
+from ..._heads import Coefficients
+from ..._heads.paper import Covariance, Layout
 from ...kernels._gaussian.twin import LOG_2PI
 
-METHODS = ("mse", "diagonal", "nll", "beta_nll", "faithful", "spatial")
-
-BETA = 0.5
 #: Added to a learnt precision's diagonal for scoring, as the paper's authors do.
 PRECISION_FLOOR = 0.01
 
 
-@dataclass(frozen=True)
-class Layout:
-    """What the covariance network's ``n² + 2`` outputs mean.
+class Method(NamedTuple):
+    """One way to learn a covariance.
 
-    They are a matrix ``A``, then the roots of ``k1`` and ``k2``. The univariate experiment orders
-    them ``k1, k2, k3`` instead, and all of its baselines take the first as a variance.
+    Attributes:
+        beta: each target's loss is weighted by its detached variance to this power.
+        faithful: the mean minimises the squared error, and Σ the loss of the detached residual.
     """
 
-    n: int
-    univariate: bool = False
+    covariance: Covariance
+    beta: float = 0.0
+    faithful: bool = False
 
-    @property
-    def size(self) -> int:
-        return self.n**2 + 2
+    def marginal_loss(self, dist: Gaussian, target: Tensor) -> Tensor:
+        """The loss over the targets that are not NaN, with the density's ``log 2π`` terms."""
+        if self.beta:
+            return 2 * beta_nll(dist.mean, dist.variance, target, beta=self.beta, reduction="none")
+        loss = faithful_loss if self.faithful else gaussian_nll
+        return 2 * loss(dist.mean, dist, target, reduction="none")
 
-    def variance(self, output: Tensor) -> Tensor:
-        return output[..., : self.n].square()
+    def loss(self, layout: Layout, residual: Tensor, output: Tensor, *terms: Tensor) -> Tensor:
+        """The loss of complete rows. It never raises or syncs, so it serves a stack of trials.
 
-    def matrix(self, output: Tensor) -> Tensor:
-        return output[..., : self.n**2].unflatten(-1, (self.n, self.n))
+        Args:
+            residual: ``(..., n)``.
+            output: the covariance network's, ``(..., n² + 2)``. The identity ignores it.
+            terms: for Spatial Variance, ``JJᵀ`` and ``Tr(H_i H_j)``.
+        """
+        if self.covariance == "identity":
+            return residual.square().sum(-1)
+        if self.faithful:
+            likelihood = Method(self.covariance).loss
+            return residual.square().sum(-1) + likelihood(layout, residual.detach(), output, *terms)
+        if self.covariance == "spatial":
+            k1, k2, factor = layout.coefficients(output)
+            # The residual goes in as the mean, since a NaN target would count as unobserved.
+            gaussian = Gaussian.from_terms(
+                residual, k1, terms[0], k2, terms[1], factor, validate_args=False
+            )
+            return -2 * gaussian.log_prob(torch.zeros_like(residual)) - layout.n * LOG_2PI
+        if layout.is_precision(self.covariance):
+            matrix = layout.matrix(output)
+            whitened = (matrix * residual.unsqueeze(-1)).sum(-2)
+            return whitened.square().sum(-1) - 2 * _LogAbsDet.apply(matrix)
+        variance = layout.deviation(output).square()
+        loss = variance.log() + residual.square() / variance
+        return (loss * variance.detach() ** self.beta if self.beta else loss).sum(-1)
 
-    def coefficients(self, output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """``k1``, ``k2`` and the factor of ``k3``."""
-        if self.univariate:
-            return output[..., 0].square(), output[..., 1].square(), output[..., 2:, None]
-        return output[..., -2].square(), output[..., -1].square(), self.matrix(output)
 
-    def is_precision(self, method: str) -> bool:
-        return method in ("nll", "faithful") and not self.univariate
+#: In the order of the paper's tables.
+METHODS = {
+    "mse": Method("identity"),
+    "diagonal": Method("diagonal"),
+    "nll": Method("precision"),
+    "beta_nll": Method("diagonal", beta=0.5),
+    "faithful": Method("precision", faithful=True),
+    "spatial": Method("spatial"),
+}
 
 
 class PaperHead(nn.Module):
-    """The covariance network as a head of ``SpatialVariance``."""
+    """The covariance network as a head of ``SpatialVariance``, which scores a method."""
 
-    def __init__(self, network: nn.Module, layout: Layout) -> None:
+    def __init__(
+        self, network: nn.Module, layout: Layout, covariance: Covariance = "spatial"
+    ) -> None:
         super().__init__()
-        self.network, self.layout = network, layout
+        self.network, self.layout, self.covariance = network, layout, covariance
+        self.order = 2 if covariance == "spatial" else 0
 
-    def forward(self, point: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self.layout.coefficients(self.network(point))
-
-
-def spatial_loss(
-    layout: Layout, residual: Tensor, output: Tensor, jacobian_gram: Tensor, hessian_gram: Tensor
-) -> Tensor:
-    """The loss of each row under Spatial Variance, NaN where Σ is not positive definite."""
-    k1, k2, factor = layout.coefficients(output)
-    # The residual goes in as the mean, since a NaN target would count as unobserved.
-    gaussian = Gaussian.from_terms(
-        residual, k1, jacobian_gram, k2, hessian_gram, factor, validate_args=False
-    )
-    return -2 * gaussian.log_prob(torch.zeros_like(residual)) - layout.n * LOG_2PI
-
-
-def baseline_loss(method: str, layout: Layout, residual: Tensor, output: Tensor | None) -> Tensor:
-    """The loss of each row under a method other than ``"spatial"``.
-
-    Args:
-        residual: ``(..., n)``.
-        output: the covariance network's, ``(..., n² + 2)``. ``"mse"`` has none.
-    """
-    if output is None:
-        return residual.square().sum(-1)
-    if method == "faithful":
-        return residual.square().sum(-1) + baseline_loss("nll", layout, residual.detach(), output)
-    if layout.is_precision(method):
-        matrix = layout.matrix(output)
-        whitened = (matrix * residual.unsqueeze(-1)).sum(-2)
-        return whitened.square().sum(-1) - 2 * _LogAbsDet.apply(matrix)
-    variance = layout.variance(output)
-    loss = variance.log() + residual.square() / variance
-    return (loss * variance.detach() ** BETA if method == "beta_nll" else loss).sum(-1)
-
-
-def baseline_covariance(method: str, layout: Layout, output: Tensor) -> Tensor:
-    """The float64 covariance ``(B, n, n)`` that a baseline is scored with."""
-    output = output.double()
-    identity = torch.eye(layout.n, dtype=output.dtype, device=output.device)
-    if method == "mse":
-        return identity.expand(len(output), -1, -1)
-    if layout.is_precision(method):
-        matrix = layout.matrix(output)
-        precision = matrix @ matrix.mT + PRECISION_FLOOR * identity
-        return torch.cholesky_inverse(torch.linalg.cholesky(precision))
-    return layout.variance(output).diag_embed()
+    def forward(self, point: Tensor) -> Coefficients:
+        output = self.network(point)
+        if self.layout.is_precision(self.covariance):
+            matrix = self.layout.matrix(output).double()
+            floor = PRECISION_FLOOR * torch.eye(self.layout.n, dtype=matrix.dtype).to(matrix)
+            output = torch.linalg.cholesky(matrix @ matrix.mT + floor).flatten(1)
+        return self.layout.coefficients(output, self.covariance)
 
 
 class _LogAbsDet(torch.autograd.Function):

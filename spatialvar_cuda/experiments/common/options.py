@@ -1,31 +1,32 @@
 """The options that every ``spatialvar reproduce`` command takes."""
 
-from __future__ import annotations
-
 import argparse
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from .errors import ExperimentError
 
+T = TypeVar("T")
+
 
 def add_common_arguments(
-    parser: argparse.ArgumentParser, methods: Sequence[str], paper: Mapping[str, Any]
+    parser: argparse.ArgumentParser, methods: Sequence[str], paper: Any
 ) -> None:
     """Add the shared options. ``paper`` has the paper's ``trials``, ``epochs`` and ``lr``."""
     add = parser.add_argument
     add("--quick", action="store_true", help="a small budget that takes about a minute")
-    add("--trials", type=at_least(1), help=f"default: {paper['trials']}")
-    add("--epochs", type=at_least(1), help=f"default: {paper['epochs']}")
+    add("--trials", type=at_least(1), help=f"default: {paper.trials}")
+    add("--epochs", type=at_least(1), help=f"default: {paper.epochs}")
     add("--methods", nargs="+", choices=methods, metavar="NAME", help=f"of {', '.join(methods)}")
     add("--held-out", action="store_true", help="train on 80%% of the rows and score the rest too")
     add("--max-rows", type=at_least(50), help="use a random sample of at most this many rows")
-    add("--lr", type=_rate, help=f"starting learning rate (default: {paper['lr']})")
+    add("--lr", type=_rate, help=f"starting learning rate (default: {paper.lr})")
     add("--batch-size", type=at_least(2), default=32, help="default: 32")
     add("--seed", type=at_least(0), default=0, help="trial t has seed SEED + t (default: 0)")
     add("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
@@ -33,11 +34,11 @@ def add_common_arguments(
     add("--out", type=Path, default=Path("results"), help="holds a folder for each run")
 
 
-def apply_preset(args: argparse.Namespace, preset: Mapping[str, Any]) -> None:
-    """Fill in the options that the user left out."""
-    for name, value in preset.items():
-        if getattr(args, name) is None:
-            setattr(args, name, value)
+def override(preset: T, args: argparse.Namespace, **values: Any) -> T:
+    """The dataclass ``preset`` with the options that the user gave, and then with ``values``."""
+    given = {field.name: vars(args).get(field.name) for field in fields(preset)}  # type: ignore[arg-type]
+    given = {name: value for name, value in given.items() if value is not None}
+    return replace(preset, **given | values)  # type: ignore[type-var]
 
 
 def choose_device(name: str) -> torch.device:

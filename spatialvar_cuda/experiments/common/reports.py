@@ -1,7 +1,5 @@
 """From a run's records to tables and a report. Nothing here knows which experiment it serves."""
 
-from __future__ import annotations
-
 import csv
 import io
 import math
@@ -10,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..._common.files import write_atomically
-from .results import Key, Record, Run, write_json
+from .results import Key, Run, TrialRecord, write_json
 
 #: Every method's name in tables and plots, in their order.
 LABELS = {
@@ -35,7 +33,7 @@ class Results:
     """A run and its finished trials."""
 
     run: Run
-    records: Mapping[Key, Record]
+    records: Mapping[Key, TrialRecord]
 
     @property
     def cases(self) -> set[str]:
@@ -50,7 +48,7 @@ class Results:
     def parts(self) -> list[str]:
         return list(PARTS) if self.run.header["settings"]["held_out"] else ["train"]
 
-    def trials(self, case: str, method: str) -> list[Record]:
+    def trials(self, case: str, method: str) -> list[TrialRecord]:
         return [self.records[key] for key in sorted(self.records) if key[:2] == (case, method)]
 
     def summary(self, case: str, method: str, part: str, score: str) -> tuple[float, float]:
@@ -109,7 +107,7 @@ class Results:
         return text if paper is None else f"{text} ({paper:.2f})"
 
 
-def _scores_csv(records: Sequence[Record]) -> str:
+def _scores_csv(records: Sequence[TrialRecord]) -> str:
     """A line for each trial and part of the rows. A trial that diverged has one, with no scores."""
     lines = [
         {

@@ -3,15 +3,14 @@
 Nothing here knows which experiment it serves. A record is a JSON object under a ``Key``.
 """
 
-from __future__ import annotations
-
 import hashlib
+import io
 import json
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -21,7 +20,7 @@ from .errors import ExperimentError
 
 FORMAT_VERSION = 1
 
-Record = dict[str, Any]
+TrialRecord = dict[str, Any]
 
 
 class Key(NamedTuple):
@@ -32,7 +31,7 @@ class Key(NamedTuple):
     trial: int
 
     @classmethod
-    def of(cls, record: Record) -> Key:
+    def of(cls, record: TrialRecord) -> Self:
         return cls(record["case"], record["method"], record["trial"])
 
 
@@ -47,8 +46,8 @@ class Run:
 
     def __init__(self, root: Path, experiment: str, settings: Mapping[str, Any]) -> None:
         self.header = json.loads(json.dumps({"experiment": experiment, "settings": settings}))
-        digest = hashlib.sha256(json.dumps(self.header, sort_keys=True).encode()).hexdigest()
-        self.folder = root / f"{experiment}-{digest[:8]}"
+        name = digest(json.dumps(self.header, sort_keys=True).encode())
+        self.folder = root / f"{experiment}-{name[:8]}"
         path = self.folder / "settings.json"
         if not path.exists():
             try:
@@ -60,7 +59,7 @@ class Run:
         elif read_json(path) != self.header:
             raise ExperimentError(f"{path} holds other settings. Choose another --out.")
 
-    def records(self) -> dict[Key, Record]:
+    def records(self) -> dict[Key, TrialRecord]:
         """Every finished trial."""
         records = {}
         for path in sorted(self.folder.glob("trials/*/[!.]*.json")):
@@ -70,12 +69,24 @@ class Run:
             records[Key.of(record)] = record
         return records
 
-    def save(self, record: Record) -> None:
+    def save(self, record: TrialRecord) -> None:
         """Store a finished trial, unless it is there already."""
         case, method, trial = Key.of(record)
         path = self.folder / "trials" / case / f"{method}-{trial}.json"
         if not path.exists():
             write_json(path, record)
+
+
+def digest(content: bytes) -> str:
+    """Tells one set of settings or data from another."""
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def write_with(save: Callable[..., object], path: Path, **options: Any) -> None:
+    """Store what ``save(file, **options)`` writes, atomically."""
+    buffer = io.BytesIO()
+    save(buffer, **options)
+    write_atomically(path, buffer.getvalue())
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -99,17 +110,18 @@ def read_json(path: Path) -> dict[str, Any]:
     return dict(content)
 
 
-def environment(device: torch.device) -> dict[str, str]:
-    """The versions and the hardware behind a result."""
+def new_record(key: Key, content: TrialRecord, device: torch.device) -> TrialRecord:
+    """``content`` with its key, and with the versions and the hardware behind it."""
     try:
         own = metadata.version("spatialvar_cuda")
     except metadata.PackageNotFoundError:
         own = "not installed"
     cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-    return {
+    environment = {
         "spatialvar_cuda": own,
         "torch": str(torch.__version__),
         "numpy": np.__version__,
         "python": platform.python_version(),
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
     }
+    return {**key._asdict(), **content, "environment": environment}

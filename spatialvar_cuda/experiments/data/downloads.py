@@ -1,7 +1,5 @@
 """Find a data set's original files on disk, or download them once and verify them."""
 
-from __future__ import annotations
-
 import hashlib
 import io
 import os
@@ -20,7 +18,7 @@ from ..common.errors import ExperimentError
 
 
 @dataclass(frozen=True)
-class Source:
+class Archive:
     """A zip archive and the files wanted from it.
 
     Attributes:
@@ -34,7 +32,7 @@ class Source:
     files: Mapping[str, str]
 
 
-def locate(source: Source, data: str | os.PathLike[str] | None = None) -> list[Path]:
+def locate(source: Archive, data: str | os.PathLike[str] | None = None) -> list[Path]:
     """The paths of ``source``'s files, each of which may be gzipped.
 
     They come from ``data``, or else from ``$SPATIALVAR_DATA``. Only when neither is given are they
@@ -60,7 +58,7 @@ def locate(source: Source, data: str | os.PathLike[str] | None = None) -> list[P
     return [folder / name for name in source.files]
 
 
-def _find(source: Source, root: Path) -> list[Path] | None:
+def _find(source: Archive, root: Path) -> list[Path] | None:
     for folder in (root / source.folder, root / PurePosixPath(source.folder).name, root):
         paths = [
             folder / name if (folder / name).is_file() else folder / f"{name}.gz"
@@ -71,7 +69,7 @@ def _find(source: Source, root: Path) -> list[Path] | None:
     return None
 
 
-def _download(source: Source, folder: Path) -> None:
+def _download(source: Archive, folder: Path) -> None:
     """Verify the files and not the archive, whose bytes change whenever it is repacked."""
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):  # ranks on one machine share a download

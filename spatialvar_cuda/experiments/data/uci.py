@@ -1,7 +1,5 @@
 """The twelve UCI regression sets, read from their original files, and the paper's column split."""
 
-from __future__ import annotations
-
 import os
 import zipfile
 import zlib

@@ -1,8 +1,6 @@
 """Where the twelve UCI sets come from. docs/reproduce.md credits their authors."""
 
-from __future__ import annotations
-
-from .downloads import Source
+from .downloads import Archive
 
 _ARCHIVES = {
     "abalone": "1/abalone.zip",
@@ -70,7 +68,7 @@ _CHECKSUMS = {
 }
 
 SOURCES = {
-    name: Source(
+    name: Archive(
         f"uci/{name}", f"https://archive.ics.uci.edu/static/public/{archive}", _CHECKSUMS[name]
     )
     for name, archive in _ARCHIVES.items()

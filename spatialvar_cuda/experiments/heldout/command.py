@@ -1,9 +1,6 @@
 """``spatialvar reproduce heldout``: the estimator's defaults against baselines, on unseen rows."""
 
-from __future__ import annotations
-
 import argparse
-import hashlib
 import importlib.util
 import time
 from collections.abc import Callable
@@ -19,15 +16,16 @@ from ..._distributions.gaussian import Gaussian
 from ...calibration import Conformal
 from ...estimator import SpatialVarianceRegressor, Verdict, compare
 from ..common.errors import ExperimentError
-from ..common.jobs import Job, complete
+from ..common.jobs import WorkItem, complete
 from ..common.options import at_least
-from ..common.results import Key, Record, Run, environment
-from ..data import uci as uci_data
-from . import peer as heldout_ngboost
+from ..common.ranks import Ranks
+from ..common.results import Key, Run, TrialRecord, digest
+from ..data import uci
+from . import peer
 from .report import BASELINES, LEVEL, MISSING, report
 from .splits import MAX_ROWS, MAX_ROWS_WIDE, NOISE, Split, hide_targets, split_noise, split_table
 
-_SETS = (*uci_data.NAMES, NOISE)
+_SETS = (*uci.NAMES, NOISE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,12 +49,12 @@ def run(args: argparse.Namespace) -> int:
         estimator.set_params(max_epochs=args.epochs)
     settings = {
         "estimator": estimator.get_params(),
-        "ngboost": heldout_ngboost.SETTINGS if ngboost else None,
+        "ngboost": peer.SETTINGS if ngboost else None,
         "max_rows": None if args.all_rows else (MAX_ROWS, MAX_ROWS_WIDE),
         "only_constant": args.only_constant,
     }
-    results = Run(args.out, "heldout", settings)
-    tables = {name: uci_data.load(name, args.data) for name in args.sets if name != NOISE}
+    study = Run(args.out, "heldout", settings)
+    tables = {name: uci.load(name, args.data) for name in args.sets if name != NOISE}
     jobs = []
     for seed in dict.fromkeys(args.seeds):
         seeded = SpatialVarianceRegressor(**estimator.get_params() | {"random_state": seed})
@@ -65,27 +63,27 @@ def run(args: argparse.Namespace) -> int:
             split = (
                 split_table(tables[name], seed, not args.all_rows) if real else split_noise(seed)
             )
-            cache = results.folder / f"ngboost-{name}-{seed}.npz" if ngboost and real else None
+            cache = study.folder / f"ngboost-{name}-{seed}.npz" if ngboost and real else None
             baselines = ("constant",) if args.only_constant else BASELINES
             work = {"complete": partial(_complete_rows, seeded, split, baselines, cache)}
             if real and not args.only_constant:
                 work["missing"] = partial(_missing_targets, seeded, split)
             jobs += [_job(Key(name, part, seed), split, each) for part, each in work.items()]
-    with threadpool_limits(1):  # so that CPU time is the time on one thread
+    # One thread, so that CPU time is the time on one thread.
+    with Ranks.joined(torch.device("cpu")) as ranks, threadpool_limits(1):
         # The first fit pays for imports.
         SpatialVarianceRegressor(max_epochs=1).fit(np.eye(8), np.eye(8))
-        records = complete(results, jobs)
-    if records is not None:
-        text = report([records[job.keys[0]] for job in jobs])
-        write_atomically(results.folder / "report.md", text.encode())
-        print(f"{text}\nWritten to {results.folder}")
+        results = complete(study, jobs, ranks)
+    if results:
+        text = report([results.records[key] for job in jobs for key in job.trials])
+        write_atomically(study.folder / "report.md", text.encode())
+        print(f"{text}\nWritten to {study.folder}")
     return 0
 
 
-def _job(key: Key, split: Split, work: Callable[[], Record]) -> Job:
-    digest = hashlib.sha256(split.y.astype(np.float32).tobytes()).hexdigest()[:16]
-    about = {"rows": len(split.x), "environment": environment(torch.device("cpu"))}
-    return Job([key], [digest], split.y.size, lambda _: [about | work()])
+def _job(key: Key, split: Split, work: Callable[[], TrialRecord]) -> WorkItem:
+    known = {"data": digest(split.y.astype(np.float32).tobytes()), "rows": len(split.x)}
+    return WorkItem({key: known}, split.y.size, lambda _: [work()])
 
 
 def _complete_rows(
@@ -93,7 +91,7 @@ def _complete_rows(
     split: Split,
     baselines: tuple[str, ...],
     ngboost_cache: Path | None,
-) -> Record:
+) -> TrialRecord:
     start = time.process_time()
     estimator.fit(split.x, split.y)
     seconds = {"spatial": time.process_time() - start}
@@ -103,14 +101,14 @@ def _complete_rows(
     crash = None
     if ngboost_cache is not None:
         assert isinstance(estimator.random_state, int)
-        peer = heldout_ngboost.cached_prediction(ngboost_cache, split, estimator.random_state)
-        if "crash" in peer:
-            crash = str(peer["crash"])
+        theirs = peer.cached_prediction(ngboost_cache, split, estimator.random_state)
+        if "crash" in theirs:
+            crash = str(theirs["crash"])
         else:
-            mean, covariance = torch.from_numpy(peer["mean"]), torch.from_numpy(peer["covariance"])
+            mean, covariance = (torch.from_numpy(theirs[name]) for name in ("mean", "covariance"))
             dist = Gaussian(mean, (covariance + covariance.mT) / 2, validate_args=False)
             if dist.log_prob(target).isfinite().all():
-                predictions["ngboost"], seconds["ngboost"] = dist, float(peer["seconds"])
+                predictions["ngboost"], seconds["ngboost"] = dist, float(theirs["seconds"])
             else:
                 crash = "a predicted covariance is not positive definite"
     return _scores(Verdict(predictions, target, LEVEL, unit=1.0)) | {
@@ -120,7 +118,7 @@ def _complete_rows(
     }
 
 
-def _missing_targets(estimator: SpatialVarianceRegressor, split: Split) -> Record:
+def _missing_targets(estimator: SpatialVarianceRegressor, split: Split) -> TrialRecord:
     """Training, calibration and test rows all lose targets."""
     assert isinstance(estimator.random_state, int)
     split = hide_targets(split, MISSING, estimator.random_state)
@@ -128,7 +126,7 @@ def _missing_targets(estimator: SpatialVarianceRegressor, split: Split) -> Recor
     return {"conformal": _conformal_coverage(dist, torch.from_numpy(split.y_test))}
 
 
-def _scores(verdict: Verdict) -> Record:
+def _scores(verdict: Verdict) -> TrialRecord:
     differences = {
         name: {score: verdict.difference("spatial", name, score) for score in ("nll", "cmae")}
         for name in verdict.nll

@@ -1,7 +1,5 @@
 """The peer of the held-out study: NGBoost's multivariate normal, stopped early."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import time
@@ -10,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._common.files import write_atomically
+from ..common.results import write_with
 from .splits import Split
 
 # Its own trees, with a validation split to pick the round. Four times its default rate lets it
@@ -26,9 +24,7 @@ SETTINGS = {
 def cached_prediction(path: Path, split: Split, seed: int) -> dict[str, Any]:
     """``mean``, ``covariance``, ``rounds`` and CPU ``seconds``, or else the ``crash``."""
     if not path.exists():
-        buffer = io.BytesIO()
-        np.savez(buffer, **_fit_and_predict(split, seed))
-        write_atomically(path, buffer.getvalue())
+        write_with(np.savez, path, **_fit_and_predict(split, seed))
     with np.load(path) as arrays:
         return dict(arrays)
 

@@ -1,14 +1,12 @@
 """The tables of the held-out study, from its records."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from ...estimator import Difference
 from ..common.reports import markdown
-from ..common.results import Record
+from ..common.results import TrialRecord
 from .splits import NOISE
 
 BASELINES = ("constant", "diagonal", "cholesky", "wasserstein")
@@ -18,10 +16,10 @@ MISSING = 0.3
 _SCORES = {"nll": "NLL", "cmae": "CMAE"}
 
 #: Each set's records, one for each seed.
-Sets = dict[str, list[Record]]
+Sets = dict[str, list[TrialRecord]]
 
 
-def report(records: Sequence[Record]) -> str:
+def report(records: Sequence[TrialRecord]) -> str:
     """Markdown. Every figure is a mean over the seeds."""
     complete: Sets = {}
     missing: Sets = {}
@@ -38,15 +36,15 @@ def report(records: Sequence[Record]) -> str:
     return "\n".join(f"## {title}\n\n{text.strip()}\n" for title, text in sections.items())
 
 
-def _runs(sets: Sets) -> list[Record]:
+def _runs(sets: Sets) -> list[TrialRecord]:
     return [run for runs in sets.values() for run in runs]
 
 
-def _mean(runs: Sequence[Record], field: str, method: str) -> float:
+def _mean(runs: Sequence[TrialRecord], field: str, method: str) -> float:
     return fmean(run[field][method] for run in runs)
 
 
-def _difference(runs: Sequence[Record], baseline: str, score: str) -> Difference:
+def _difference(runs: Sequence[TrialRecord], baseline: str, score: str) -> Difference:
     """Spatial Variance less the baseline. The error is that of the test rows, not of the seeds."""
     means, errors = zip(*(run["spatial_less"][baseline][score] for run in runs), strict=True)
     return Difference(fmean(means), math.hypot(*errors) / len(runs))

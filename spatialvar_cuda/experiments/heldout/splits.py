@@ -1,16 +1,11 @@
 """The rows and columns of the held-out study."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..data.input_noise import InputNoise
+from ..data.synthetic import Array, InputNoise
 from ..data.uci import Table, split_columns
-
-Array = NDArray[np.float64]
 
 # NGBoost solves a system of n(n + 3)/2 equations per row and round, which sets these caps.
 MAX_ROWS = 2000

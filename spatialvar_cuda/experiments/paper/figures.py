@@ -1,17 +1,14 @@
 """The experiments' plots, written into the run's folder."""
 
-from __future__ import annotations
-
-import io
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..._common.files import write_atomically
 from ..common.reports import LABELS, PARTS, Results
-from .problems import Problem
+from ..common.results import write_with
+from .protocol import TrialData
 
 # Okabe and Ito's colours, which stay apart under colour blindness, and a marker each.
 _STYLES = {
@@ -28,31 +25,31 @@ _STYLES = {
 }
 
 
-def draw_univariate(results: Results, problems: Sequence[Problem]) -> None:
+def draw_univariate(results: Results, trials: Sequence[TrialData]) -> None:
     """A row for each method and a column for each sinusoid, as in Figures 1 and 3."""
     methods = [method for method in results.methods if method != "truth"]
-    figure = Figure((0.6 + 3.6 * len(problems), 0.9 + 1.6 * len(methods)), layout="constrained")
-    grid = figure.subplots(len(methods), len(problems), sharex=True, sharey=True, squeeze=False)
+    figure = Figure((0.6 + 3.6 * len(trials), 0.9 + 1.6 * len(methods)), layout="constrained")
+    grid = figure.subplots(len(methods), len(trials), sharex=True, sharey=True, squeeze=False)
     for row, method in zip(grid, methods, strict=True):
         row[0].set_ylabel(LABELS[method])
-        for axes, problem in zip(row, problems, strict=True):
-            _draw_sinusoid(axes, results, problem, method)
-    for top, bottom, problem in zip(grid[0], grid[-1], problems, strict=True):
-        top.set_title(f"{problem.case} amplitude")
+        for axes, trial in zip(row, trials, strict=True):
+            _draw_sinusoid(axes, results, trial, method)
+    for top, bottom, trial in zip(grid[0], grid[-1], trials, strict=True):
+        top.set_title(f"{trial.case} amplitude")
         bottom.set(xlabel="x", xlim=(-5, 5), ylim=(-13, 13))
     figure.suptitle("Mean ± one standard deviation: predicted in colour, true in black", size=10)
     _save(figure, results)
 
 
-def _draw_sinusoid(axes: Axes, results: Results, problem: Problem, method: str) -> None:
-    x, y = problem.rows["train"]
+def _draw_sinusoid(axes: Axes, results: Results, trial: TrialData, method: str) -> None:
+    x, y = trial.rows["train"]
     axes.plot(x[:1500].numpy(), y[:1500].numpy(), ".", color="0.8", markersize=1.5, zorder=0)
     for name in ("truth", method):
-        trials = results.trials(problem.case, name)
-        if not trials or trials[0]["diverged"]:
-            axes.text(0, 9, "diverged" if trials else "not run", ha="center")
+        records = results.trials(trial.case, name)
+        if not records or records[0]["diverged"]:
+            axes.text(0, 9, "diverged" if records else "not run", ha="center")
             continue
-        grid, mean, spread = (np.array(trials[0]["curve"][k]) for k in ("x", "mean", "deviation"))
+        grid, mean, spread = (np.array(records[0]["curve"][k]) for k in ("x", "mean", "deviation"))
         colour = _STYLES[name][0]
         if name == "truth":
             axes.plot(grid, mean, color=colour, linewidth=0.7)
@@ -110,7 +107,5 @@ def draw_uci(
 
 
 def _save(figure: Figure, results: Results) -> None:
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=100)
-    name = f"{results.run.header['experiment']}.png"
-    write_atomically(results.run.folder / name, image.getvalue())
+    path = results.run.folder / f"{results.run.header['experiment']}.png"
+    write_with(figure.savefig, path, format="png", dpi=100)

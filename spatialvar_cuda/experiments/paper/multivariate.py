@@ -1,7 +1,5 @@
 """``spatialvar reproduce multivariate``: the paper's Figure 4."""
 
-from __future__ import annotations
-
 import argparse
 
 import numpy as np
@@ -11,10 +9,10 @@ from ..common.options import at_least
 from ..data.synthetic import Multivariate
 from . import runner
 from .figures import draw_multivariate
-from .problems import Problem, Settings, split_rows
+from .protocol import PaperSettings, TrialData, split_rows
 
-PAPER = {"trials": 10, "epochs": 100, "lr": 3e-4, "dimensions": range(4, 21, 2)}
-QUICK = {"trials": 2, "epochs": 6, "max_rows": 2000, "dimensions": (4, 6, 8)}
+PAPER = PaperSettings()
+QUICK = PaperSettings(trials=2, epochs=6, max_rows=2000)
 
 ROWS_PER_DIMENSION = 1000
 MAX_DIMENSION = 64
@@ -33,13 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = runner.settings_from(args, PAPER, QUICK)
-    if max(args.dimensions) > MAX_DIMENSION:
+    settings = runner.settings_from(args, QUICK if args.quick else PAPER)
+    dimensions = args.dimensions or ((4, 6, 8) if args.quick else range(4, 21, 2))
+    if max(dimensions) > MAX_DIMENSION:
         raise ExperimentError(
-            f"--dimensions must be at most {MAX_DIMENSION}, got {max(args.dimensions)}. "
+            f"--dimensions must be at most {MAX_DIMENSION}, got {max(dimensions)}. "
             "The paper's networks have 21·d⁴ weights, which is 350 million at that limit."
         )
-    families = [problems(d, settings) for d in dict.fromkeys(args.dimensions)]
+    families = [draw_trials(d, settings) for d in dict.fromkeys(dimensions)]
     if results := runner.reproduce("multivariate", args, settings, families):
         cases = sorted(results.cases, key=int)
         draw_multivariate(results, cases, SCORES)
@@ -53,13 +52,12 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def problems(d: int, settings: Settings) -> list[Problem]:
+def draw_trials(d: int, settings: PaperSettings) -> list[TrialData]:
     """Each trial has its own distribution."""
     family = []
-    for trial in range(settings.trials):
-        seed = settings.seed + trial
+    for seed in settings.seeds:
         rng = np.random.default_rng([seed, 2, d])
         truth = Multivariate.draw(d, rng)
         rows = split_rows(*truth.sample(ROWS_PER_DIMENSION * d, rng), seed, settings)
-        family.append(Problem(str(d), trial, seed, rows, truth))
+        family.append(TrialData(str(d), seed, rows, truth))
     return family

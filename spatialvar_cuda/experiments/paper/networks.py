@@ -1,10 +1,12 @@
-"""The paper's fully connected residual network."""
-
-from __future__ import annotations
+"""The paper's fully connected residual networks."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
+
+from ..._heads.paper import Layout
 
 
 class ResidualBlock(nn.Module):
@@ -24,9 +26,7 @@ class ResidualBlock(nn.Module):
 class ResidualNetwork(nn.Module):
     """``z = Linear(x)``, ``h = z + act(z)``, residual blocks, then a linear output.
 
-    Maps ``(B, in_features)`` to ``(B, out_features)``. The paper uses one for the mean and one
-    for the covariance: ELU, five blocks and a width of ``n² + 2`` for ``n`` targets, or tanh,
-    two blocks and a width of 50 for the sinusoids.
+    Maps ``(B, in_features)`` to ``(B, out_features)``.
     """
 
     def __init__(
@@ -46,3 +46,34 @@ class ResidualNetwork(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         z = self.stem(x)
         return self.output(self.blocks(z + self.activation(z)))
+
+
+@dataclass(frozen=True)
+class NetworkPair:
+    """The mean's network and the covariance's, for a trial with ``m`` inputs."""
+
+    m: int
+    layout: Layout
+
+    @property
+    def width(self) -> int:
+        return 50 if self.layout.univariate else self.layout.size
+
+    @property
+    def blocks(self) -> int:
+        return 2 if self.layout.univariate else 5
+
+    @property
+    def weights(self) -> int:
+        """About how many both networks have."""
+        return (4 * self.blocks + 1) * self.width**2
+
+    def build(self, seed: int) -> list[ResidualNetwork]:
+        """The mean network and the covariance network, which depend on ``seed`` alone."""
+        activation = nn.Tanh if self.layout.univariate else nn.ELU
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return [
+                ResidualNetwork(self.m, outputs, self.width, self.blocks, activation)
+                for outputs in (self.layout.n, self.layout.size)
+            ]

@@ -1,23 +1,24 @@
 """What the univariate, multivariate and UCI commands share: from options to finished records."""
 
-from __future__ import annotations
-
 import argparse
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, fields
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import torch
 
+from ..._heads.paper import Layout
 from ..common.errors import ExperimentError
-from ..common.jobs import Job, complete
-from ..common.methods import METHODS, Layout
-from ..common.options import add_common_arguments, apply_preset, at_least, choose_device
+from ..common.jobs import WorkItem, complete
+from ..common.methods import METHODS
+from ..common.options import add_common_arguments, at_least, choose_device, override
+from ..common.ranks import Ranks
 from ..common.reports import Results
 from ..common.results import Key, Run
-from .problems import Problem, Settings
-from .trials import ESTIMATORS, Architecture, run_trials
+from .networks import NetworkPair
+from .protocol import PaperSettings, TrialData
+from .trials import ESTIMATORS, run_trials
 
 # The most weights in a stack. Past the first, a CPU step is arithmetic and no longer overhead, so
 # separate jobs cost no more and spread better over ranks. The second is 1.6 GB with Adam's state.
@@ -27,7 +28,7 @@ _OVERHEAD = 100_000
 _RELATIVE_COST = {"mse": 0.5, "spatial": 2.0}
 
 
-def add_arguments(parser: argparse.ArgumentParser, paper: Mapping[str, Any]) -> None:
+def add_arguments(parser: argparse.ArgumentParser, paper: PaperSettings) -> None:
     add_common_arguments(parser, [*METHODS, *ESTIMATORS], paper)
     parser.add_argument(
         "--stack", type=at_least(1), help="trials trained side by side (default: by their size)"
@@ -37,32 +38,28 @@ def add_arguments(parser: argparse.ArgumentParser, paper: Mapping[str, Any]) -> 
     )
 
 
-def settings_from(
-    args: argparse.Namespace, paper: Mapping[str, Any], quick: Mapping[str, Any]
-) -> Settings:
-    """Complete ``args`` from the presets, and pick out what affects the results."""
-    apply_preset(args, {**paper, **quick} if args.quick else paper)
-    apply_preset(args, {"methods": [*METHODS, *(ESTIMATORS if args.held_out else ())]})
+def settings_from(args: argparse.Namespace, preset: PaperSettings) -> PaperSettings:
+    """The preset, overridden by whatever the user gave."""
+    settings = override(preset, args, device=choose_device(args.device).type)
+    args.methods = args.methods or [*METHODS, *(ESTIMATORS if args.held_out else ())]
     if not args.held_out and (extra := [name for name in args.methods if name in ESTIMATORS]):
         raise ExperimentError(f"--methods {' '.join(extra)} needs --held-out.")
-    if args.seed + args.trials > 2**32:
+    if settings.seeds.stop > 2**32:
         raise ExperimentError(f"--seed plus --trials must be at most 2**32, got {args.seed}.")
-    values = {field.name: getattr(args, field.name) for field in fields(Settings)}
-    values["device"] = choose_device(args.device).type
-    return Settings(**values)
+    return settings
 
 
 def reproduce(
     experiment: str,
     args: argparse.Namespace,
-    settings: Settings,
-    families: Sequence[Sequence[Problem]],
+    settings: PaperSettings,
+    families: Sequence[Sequence[TrialData]],
     **more_settings: Any,
 ) -> Results | None:
     """Finish the run. Rank 0 gets everything in its folder, and other ranks ``None``.
 
     Args:
-        families: problems with the same shapes, which may be trained side by side.
+        families: trials with the same shapes, which may be trained side by side.
     """
     device = choose_device(args.device)
     run = Run(args.out, experiment, asdict(settings) | more_settings)
@@ -71,51 +68,35 @@ def reproduce(
         for family in families
         for job in _jobs(family, args, settings, device, experiment == "univariate")
     ]
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.backends.cuda.preferred_linalg_library("cusolver")  # MAGMA cannot be captured
-    threads = torch.get_num_threads()
-    torch.set_num_threads(settings.threads)
-    try:
-        records = complete(run, jobs)
-    finally:
-        torch.set_num_threads(threads)
-    return None if records is None else Results(run, records)
+    with Ranks.joined(device, settings.threads) as ranks:
+        if device.type == "cuda":
+            torch.backends.cuda.preferred_linalg_library("cusolver")  # MAGMA cannot be captured
+        return complete(run, jobs, ranks)
 
 
 def _jobs(
-    family: Sequence[Problem],
+    family: Sequence[TrialData],
     args: argparse.Namespace,
-    settings: Settings,
+    settings: PaperSettings,
     device: torch.device,
     univariate: bool,
-) -> Iterator[Job]:
+) -> Iterator[WorkItem]:
     """Groups depend on the settings alone, so neither resuming nor ranks change a result."""
     x, y = family[0].rows["train"]
-    architecture = Architecture(x.shape[1], Layout(y.shape[1], univariate))
-    stack = settings.stack or max(1, _STACK_WEIGHTS[device.type] // architecture.weights)
+    pair = NetworkPair(x.shape[1], Layout(y.shape[1], univariate))
+    stack = settings.stack or max(1, _STACK_WEIGHTS[device.type] // pair.weights)
     steps = len(x) / settings.batch_size
+    cuda_graph = not args.no_cuda_graph
     truth = ["truth"] if family[0].truth else []
     for method in [*dict.fromkeys(args.methods), *truth]:
         if method in METHODS:
             size = stack
-            cost = settings.epochs * steps * (architecture.weights + _OVERHEAD)
+            cost = settings.epochs * steps * (pair.weights + _OVERHEAD)
             cost *= _RELATIVE_COST.get(method, 1.0)
         else:
             size, cost = 1, steps * _OVERHEAD * (1 if method == "truth" else 20)
         for start in range(0, len(family), size):
             group = family[start : start + size]
-            yield Job(
-                keys=[Key(problem.case, method, problem.trial) for problem in group],
-                data=[problem.data for problem in group],
-                cost=cost * len(group),
-                work=partial(
-                    run_trials,
-                    method,
-                    group,
-                    architecture,
-                    settings,
-                    device,
-                    not args.no_cuda_graph,
-                ),
-            )
+            known = {Key(t.case, method, settings.seeds.index(t.seed)): t.known for t in group}
+            work = partial(run_trials, method, group, pair, settings, device, cuda_graph)
+            yield WorkItem(known, cost * len(group), work)

@@ -1,35 +1,41 @@
 """Score a fitted method on a trial's rows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.distributions import MultivariateNormal, kl_divergence
 
 from ..._distributions.cmae import cmae
+from ..._distributions.gaussian import Gaussian
 from ..._distributions.losses import gaussian_nll
-from ..common.results import Record
-from .problems import Problem, Truth
-
-#: Maps ``x`` ``(B, m)`` on the CPU to a mean ``(B, n)`` and a float64 covariance ``(B, n, n)``.
-Predictor = Callable[[Tensor], tuple[Tensor, Tensor]]
+from ..common.results import TrialRecord
+from .protocol import TrialData, Truth
 
 _ROWS_AT_ONCE = 256
 
 
-def evaluate(predict: Predictor, problem: Problem) -> Record:
+@torch.no_grad()
+def evaluate(
+    model: Callable[[Tensor], Gaussian], trial: TrialData, device: torch.device | str = "cpu"
+) -> TrialRecord:
     """A record's ``scores`` for each part of the rows, or why the method ``diverged``."""
+
+    def predict(x: Tensor) -> tuple[Tensor, Tensor]:
+        chunks = (model(rows.to(device)) for rows in x.split(_ROWS_AT_ONCE))
+        means, covariances = zip(*((d.mean, d.covariance_float64) for d in chunks), strict=True)
+        return torch.cat(means).cpu().double(), torch.cat(covariances).cpu()
+
     try:
         scores = {
-            part: _score(predict, x, y, problem.truth) for part, (x, y) in problem.rows.items()
+            part: _score(*predict(x), x, y, trial.truth) for part, (x, y) in trial.rows.items()
         }
-        record: Record = {"diverged": None, "scores": scores}
-        if problem.grid is not None:
-            mean, covariance = _predict(predict, problem.grid)
-            curves = {"x": problem.grid, "mean": mean, "deviation": covariance.sqrt()}
+        record: TrialRecord = {"diverged": None, "scores": scores}
+        if trial.grid is not None:
+            mean, covariance = predict(trial.grid)
+            curves = {"x": trial.grid, "mean": mean, "deviation": covariance.sqrt()}
             record["curve"] = {
                 name: [round(value, 4) for value in curve.flatten().tolist()]
                 for name, curve in curves.items()
@@ -41,19 +47,15 @@ def evaluate(predict: Predictor, problem: Problem) -> Record:
     return record
 
 
-def true_prediction(truth: Truth, x: Tensor) -> tuple[Tensor, Tensor]:
+def true_prediction(truth: Truth, x: Tensor) -> Gaussian:
     points = x.double().numpy()
-    return torch.from_numpy(truth.mean(points)), torch.from_numpy(truth.covariance(points))
+    mean, covariance = map(torch.from_numpy, (truth.mean(points), truth.covariance(points)))
+    return Gaussian(mean, covariance, validate_args=False)
 
 
-def _predict(predict: Predictor, x: Tensor) -> tuple[Tensor, Tensor]:
-    with torch.no_grad():
-        means, covariances = zip(*map(predict, x.split(_ROWS_AT_ONCE)), strict=True)
-    return torch.cat(means).cpu().double(), torch.cat(covariances).cpu()
-
-
-def _score(predict: Predictor, x: Tensor, y: Tensor, truth: Truth | None) -> dict[str, float]:
-    mean, covariance = _predict(predict, x)
+def _score(
+    mean: Tensor, covariance: Tensor, x: Tensor, y: Tensor, truth: Truth | None
+) -> dict[str, float]:
     y = y.double()
     scores = {
         "cmae": cmae(mean, covariance, y),
@@ -61,18 +63,14 @@ def _score(predict: Predictor, x: Tensor, y: Tensor, truth: Truth | None) -> dic
         "mae": (mean - y).abs().mean(),
     }
     if truth is not None:
-        true_mean, true_covariance = true_prediction(truth, x)
-        norm = torch.linalg.matrix_norm
+        true = true_prediction(truth, x)
+        true_mean, true_covariance = true.mean, true.covariance_float64
+        norm, normal = torch.linalg.matrix_norm, partial(MultivariateNormal, validate_args=False)
+        kl = kl_divergence(normal(true_mean, true_covariance), normal(mean, covariance))
         scores |= {
             "mean_error": (mean - true_mean).square().mean().sqrt(),
             "covariance_error": norm(covariance - true_covariance).sum()
             / norm(true_covariance).sum(),
-            "kl": kl_divergence(
-                _normal(true_mean, true_covariance), _normal(mean, covariance)
-            ).mean(),
+            "kl": kl.mean(),
         }
     return {name: float(value) for name, value in scores.items()}
-
-
-def _normal(mean: Tensor, covariance: Tensor) -> MultivariateNormal:
-    return MultivariateNormal(mean, covariance, validate_args=False)

@@ -4,8 +4,6 @@ A step of one small network is mostly overhead. A stack pays it once for ``T`` t
 each trial's optimiser one flat tensor in place of dozens.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
@@ -18,9 +16,10 @@ from torch import Tensor, nn
 
 from ...training import Batches, Learner, Plateau, train
 from .networks import ResidualBlock, ResidualNetwork
+from .protocol import PaperSettings
 
 
-class Stack(nn.Module):
+class TrialStack(nn.Module):
     """The networks of ``T`` trials, which all have the same shapes.
 
     The networks stay usable on their own: their parameters and running statistics become views
@@ -111,7 +110,7 @@ def _join(modules: Sequence[nn.Module], buffer: str) -> Tensor:
 class _Optimizers:
     """A fused AdamW and a schedule for each trial, stepped as one optimiser."""
 
-    def __init__(self, stack: Stack, lr: float) -> None:
+    def __init__(self, stack: TrialStack, lr: float) -> None:
         rows = stack.flat.unbind()
         for row, gradient in zip(rows, stack.gradients, strict=True):
             row.grad = gradient
@@ -136,23 +135,20 @@ class _Optimizers:
 
 
 def train_stack(
-    stack: Stack,
+    stack: TrialStack,
     loss: Callable[[Tensor, Tensor], Tensor],
     x: Tensor,
     y: Tensor,
-    *,
-    epochs: int,
-    batch_size: int,
-    lr: float,
-    seed: int,
+    settings: PaperSettings,
     cuda_graph: bool = True,
-    on_epoch: Callable[[], object] = lambda: None,
+    advance: Callable[[float], object] = lambda fraction: None,
 ) -> list[list[float]]:
     """Train each trial with its own optimiser and schedule. One that diverges harms no other.
 
     Args:
         loss: maps a batch, ``(T, B, m)`` and ``(T, B, n)``, to each trial's loss, ``(T,)``.
         x, y: ``(T, rows, m)`` and ``(T, rows, n)``.
+        advance: called after each epoch with its share of the work.
     Returns:
         Each trial's loss per row in every epoch, up to the first in which it was not finite.
     """
@@ -164,10 +160,11 @@ def train_stack(
         totals.add_(losses.detach())
         return losses.nan_to_num(0.0, 0.0, 0.0).sum()
 
-    optimizers = _Optimizers(stack, lr)
+    optimizers = _Optimizers(stack, settings.lr)
     learner = Learner(stack, total_loss, optimizer=optimizers, cuda_graph=cuda_graph)
-    batches = Batches(x.transpose(0, 1), y.transpose(0, 1), batch_size=batch_size, seed=seed)
-    for done in range(epochs):
+    rows = x.transpose(0, 1), y.transpose(0, 1)
+    batches = Batches(*rows, batch_size=settings.batch_size, seed=settings.seed)
+    for done in range(settings.epochs):
         totals.zero_()
         train([learner], batches, done + 1)
         means = (totals / x.shape[1]).tolist()
@@ -175,7 +172,7 @@ def train_stack(
             if len(history) == done and math.isfinite(mean):
                 history.append(mean)
                 schedule.step(mean)
-        on_epoch()
+        advance(1 / settings.epochs)
         if all(len(history) <= done for history in histories):
             break
         if learner.record.diverged:

@@ -1,19 +1,17 @@
 """``spatialvar reproduce uci``: the paper's Table 2."""
 
-from __future__ import annotations
-
 import argparse
-import hashlib
 from pathlib import Path
 
 from ..common.methods import METHODS
+from ..common.results import digest
 from ..data.uci import NAMES, Table, load, split_columns
 from . import runner
 from .figures import draw_uci
-from .problems import Problem, Settings, split_rows
+from .protocol import PaperSettings, TrialData, split_rows
 
-PAPER = {"trials": 10, "epochs": 100, "lr": 3e-4, "sets": NAMES}
-QUICK = {"trials": 3, "epochs": 15, "max_rows": 1000, "sets": ("concrete", "energy")}
+PAPER = PaperSettings()
+QUICK = PaperSettings(trials=3, epochs=15, max_rows=1000)
 
 # CMAE on the training rows, in the order of METHODS. The MSE column is from the ICML version.
 _TABLE_2 = {
@@ -44,8 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = runner.settings_from(args, PAPER, QUICK)
-    families = [problems(load(name, args.data), settings) for name in dict.fromkeys(args.sets)]
+    settings = runner.settings_from(args, QUICK if args.quick else PAPER)
+    sets = args.sets or (("concrete", "energy") if args.quick else NAMES)
+    families = [draw_trials(load(name, args.data), settings) for name in dict.fromkeys(sets)]
     if results := runner.reproduce("uci", args, settings, families):
         draw_uci(results, NAMES, PUBLISHED)
         tables = [results.table("CMAE", NAMES, "train", "cmae", PUBLISHED)]
@@ -55,14 +54,13 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def problems(table: Table, settings: Settings) -> list[Problem]:
+def draw_trials(table: Table, settings: PaperSettings) -> list[TrialData]:
     """Each trial has its own shuffle of the columns."""
-    digest = hashlib.sha256(table.values.astype("<f4").tobytes()).hexdigest()[:16]
+    data = digest(table.values.astype("<f4").tobytes())
     family = []
-    for trial in range(settings.trials):
-        seed = settings.seed + trial
+    for seed in settings.seeds:
         split = split_columns(table, seed)
         rows = split_rows(split.x, split.y, seed, settings)
-        details = {"inputs": list(split.inputs)}
-        family.append(Problem(table.name, trial, seed, rows, data=digest, details=details))
+        details = {"data": data, "inputs": list(split.inputs)}
+        family.append(TrialData(table.name, seed, rows, details=details))
     return family

@@ -1,7 +1,5 @@
 """``spatialvar reproduce univariate``: the paper's Figures 1 and 3."""
 
-from __future__ import annotations
-
 import argparse
 
 import numpy as np
@@ -10,10 +8,10 @@ import torch
 from ..data.synthetic import AMPLITUDES, Sinusoid
 from . import runner
 from .figures import draw_univariate
-from .problems import Problem, Settings, split_rows
+from .protocol import PaperSettings, TrialData, split_rows
 
-PAPER = {"trials": 1, "epochs": 100, "lr": 1e-3, "sets": tuple(AMPLITUDES)}
-QUICK = {"epochs": 5, "max_rows": 12_000}
+PAPER = PaperSettings(trials=1, lr=1e-3)
+QUICK = PaperSettings(trials=1, lr=1e-3, epochs=5, max_rows=12_000)
 
 ROWS = 50_000
 SCORES = {
@@ -31,24 +29,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = runner.settings_from(args, PAPER, QUICK)
-    sets = [name for name in AMPLITUDES if name in args.sets]
+    settings = runner.settings_from(args, QUICK if args.quick else PAPER)
+    sets = [name for name in AMPLITUDES if name in (args.sets or AMPLITUDES)]
     # The sinusoids are trained side by side, so their choice is one of the run's settings.
-    family = [problem for name in sets for problem in problems(name, settings)]
+    family = [trial for name in sets for trial in draw_trials(name, settings)]
     if results := runner.reproduce("univariate", args, settings, [family], sets=sets):
-        draw_univariate(results, [problem for problem in family if problem.trial == 0])
+        draw_univariate(results, [trial for trial in family if trial.seed == settings.seed])
         part = results.parts[-1]
         results.publish([results.table(title, sets, part, s) for s, title in SCORES.items()])
     return 0
 
 
-def problems(amplitude: str, settings: Settings) -> list[Problem]:
+def draw_trials(amplitude: str, settings: PaperSettings) -> list[TrialData]:
     """Each trial has its own sample."""
     truth = Sinusoid(amplitude)
     grid = torch.linspace(-5, 5, 400)[:, None]
     family = []
-    for trial in range(settings.trials):
-        seed = settings.seed + trial
+    for seed in settings.seeds:
         rows = split_rows(*truth.sample(ROWS, np.random.default_rng([seed, 2])), seed, settings)
-        family.append(Problem(amplitude, trial, seed, rows, truth, grid))
+        family.append(TrialData(amplitude, seed, rows, truth, grid))
     return family

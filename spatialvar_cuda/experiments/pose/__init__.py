@@ -1,5 +1,1 @@
 """The pose experiment."""
-
-from .command import add_arguments, run
-
-__all__ = ["add_arguments", "run"]

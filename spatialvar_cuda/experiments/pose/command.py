@@ -1,29 +1,25 @@
 """``spatialvar reproduce pose``: the paper's Table 3."""
 
-from __future__ import annotations
-
 import argparse
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
-import torch
-
-from ...pose import Crops, HourglassConfig, PoseDataError
+from ...pose import Crops, PoseDataError
 from ..common.errors import ExperimentError
 from ..common.methods import METHODS
-from ..common.options import add_common_arguments, apply_preset, at_least, choose_device
+from ..common.options import add_common_arguments, at_least, choose_device, override
+from ..common.ranks import Ranks
 from ..common.reports import Results
-from ..common.results import Key, Record, Run, environment
+from ..common.results import Key, Run, TrialRecord, new_record, write_with
 from . import data, report, scores
-from .ranks import Ranks
-from .settings import PAPER, PRESETS, QUICK, Settings
-from .training import Trial, write_with
+from .settings import PAPER, PRESETS, QUICK, PoseSettings
+from .training import Trial
 
 _CASE = "pose"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_common_arguments(parser, METHODS, PAPER)
+    add_common_arguments(parser, list(METHODS), PAPER)
     add = parser.add_argument
     add("--preset", choices=PRESETS, help="sets the defaults (default: paper on a GPU, else cpu)")
     add("--sets", nargs="+", choices=data.SETS, help="coco has other joints, and goes alone")
@@ -38,55 +34,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(args.threads)
     try:
-        with Ranks.joined(choose_device(args.device)) as ranks:
+        with Ranks.joined(choose_device(args.device), args.threads, in_step=True) as ranks:
             _reproduce(args, settings_from(args, ranks), ranks)
     except PoseDataError as error:
         raise ExperimentError(str(error)) from error
-    finally:
-        torch.set_num_threads(threads)
     return 0
 
 
-def settings_from(args: argparse.Namespace, ranks: Ranks) -> Settings:
+def settings_from(args: argparse.Namespace, ranks: Ranks) -> PoseSettings:
     """The preset, overridden by whatever the user gave."""
     on_gpu = ranks.device.type == "cuda"
-    apply_preset(args, {"methods": METHODS, "workers": 4 if on_gpu else 0})
     if args.quick and args.preset:
         raise ExperimentError("--quick is a preset of its own. Leave out --quick or --preset.")
     preset = QUICK if args.quick else PRESETS[args.preset or ("paper" if on_gpu else "cpu")]
-    values = vars(args) | preset | {k: v for k, v in vars(args).items() if v is not None}
     if args.batch_size % ranks.count or args.batch_size < 2 * ranks.count:
         raise ExperimentError(
             f"--batch-size must give each of {ranks.count} ranks the same number of people, and "
             f"at least 2, got {args.batch_size}."
         )
-    sizes = {name: values[name] for name in ("channels", "stacks", "heatmap_size", "stem_channels")}
     try:
-        hourglass = HourglassConfig(**sizes)
+        hourglass = override(preset.hourglass, args)
     except ValueError as error:
         raise ExperimentError(str(error)) from error
-    values |= {
-        "sets": [name for name in data.SETS if name in values["sets"]],
-        "held_out": args.held_out or preset["held_out"],
-        "hourglass": hourglass,
-        "device": ranks.device.type,
-        "ranks": ranks.count,
-    }
-    return Settings(**{field.name: values[field.name] for field in fields(Settings)})
+    return override(
+        preset,
+        args,
+        sets=[name for name in data.SETS if name in (args.sets or preset.sets)],
+        held_out=args.held_out or preset.held_out,
+        hourglass=hourglass,
+        device=ranks.device.type,
+        ranks=ranks.count,
+    )
 
 
-def _reproduce(args: argparse.Namespace, settings: Settings, ranks: Ranks) -> None:
+def _reproduce(args: argparse.Namespace, settings: PoseSettings, ranks: Ranks) -> None:
     people = data.load(settings.sets, args.data, args.skip_missing)
     hourglass = replace(settings.hourglass, joints=len(people.skeleton.names))
     settings = replace(settings, hourglass=hourglass)
-    header = asdict(settings) | {"people": len(people), "data": data.digest(people)}
+    header = asdict(settings) | {"people": len(people), "data": data.fingerprint(people)}
     folder = ranks.from_leader(lambda: Run(args.out, "pose", header))
     done = ranks.from_leader(lambda: set(folder.records()))
+    methods = [name for name in METHODS if name in (args.methods or METHODS)]
     for number in range(settings.trials):
-        pending = [m for m in METHODS if m in args.methods and Key(_CASE, m, number) not in done]
+        pending = [name for name in methods if Key(_CASE, name, number) not in done]
         if pending:
             parts = data.split(people, settings, settings.seed + number)
             trial = Trial(number, parts["train"], settings, folder.folder, ranks, args.workers)
@@ -98,9 +89,9 @@ def _reproduce(args: argparse.Namespace, settings: Settings, ranks: Ranks) -> No
 def _run_trial(trial: Trial, methods: list[str], parts: dict[str, Crops], run: Run) -> None:
     ranks, skeleton = trial.ranks, parts["train"].people.skeleton
 
-    def save(method: str, record: Record) -> None:
-        key = Key(_CASE, method, trial.number)._asdict()
-        run.save({**key, "seed": trial.seed, **record, "environment": environment(ranks.device)})
+    def save(method: str, record: TrialRecord) -> None:
+        key = Key(_CASE, method, trial.number)
+        run.save(new_record(key, {"seed": trial.seed, **record}, ranks.device))
 
     for crops in parts.values():  # A broken image should stop the run now, not hours into it.
         crops.read_images(ranks.share(range(len(crops))))
@@ -116,7 +107,7 @@ def _run_trial(trial: Trial, methods: list[str], parts: dict[str, Crops], run: R
         }
         if not ranks.leads:
             continue
-        record: Record = {"diverged": fit.record.diverged}
+        record: TrialRecord = {"diverged": fit.record.diverged}
         if predictions:
             record = scores.evaluate(predictions, skeleton)
         if not record["diverged"]:

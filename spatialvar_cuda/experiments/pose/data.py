@@ -1,8 +1,5 @@
 """The pose sets of a run: finding, splitting and batching them."""
 
-from __future__ import annotations
-
-import hashlib
 import operator
 import os
 from collections.abc import Iterator, Sequence
@@ -17,8 +14,9 @@ from torch.utils.data import DataLoader, Dataset
 from ...pose import Augmentation, Crops, People, read_coco, read_lsp, read_lspet, read_mpii
 from ...training import Batches
 from ..common.errors import ExperimentError
-from .ranks import Ranks
-from .settings import Settings
+from ..common.ranks import Ranks
+from ..common.results import digest
+from .settings import PoseSettings
 
 #: Where each set comes from.
 SETS = {
@@ -71,13 +69,13 @@ def _annotations(folder: Path, *patterns: str) -> list[Path]:
     raise ExperimentError(f"{folder} has no annotations. Expected {' or '.join(patterns)}.")
 
 
-def digest(people: People) -> str:
+def fingerprint(people: People) -> str:
     """Tells one set of annotations from another, wherever it is stored."""
     names = "\n".join(image.name for image in people.images).encode()
-    return hashlib.sha256(names + people.joints.astype("<f4").tobytes()).hexdigest()[:16]
+    return digest(names + people.joints.astype("<f4").tobytes())
 
 
-def split(people: People, settings: Settings, seed: int) -> dict[str, Crops]:
+def split(people: People, settings: PoseSettings, seed: int) -> dict[str, Crops]:
     """``"train"`` and perhaps ``"held_out"``. The people of one image stay together."""
     generator = np.random.default_rng(seed)
     people = people[np.sort(generator.permutation(len(people))[: settings.max_rows])]
@@ -103,38 +101,31 @@ class TrainingBatches:
     """
 
     def __init__(
-        self, crops: Crops, settings: Settings, seed: int, ranks: Ranks, workers: int = 0
+        self, crops: Crops, settings: PoseSettings, seed: int, ranks: Ranks, workers: int | None
     ) -> None:
-        self._plan = _Plan(len(crops), settings.batch_size, seed, ranks)
+        on_gpu = ranks.device.type == "cuda"
+        if workers is None:
+            workers = 4 if on_gpu else 0
+        self._order = Batches(torch.arange(len(crops)), batch_size=settings.batch_size, seed=seed)
+        self._size, self._ranks = settings.batch_size, ranks
+        self._steps: list[tuple[int, list[int]]] = []  # The sampler stays in the main process.
         self._loader = DataLoader(
             _Augmented(crops, settings.augmentation, seed),
             batch_size=None,
-            sampler=self._plan,
+            sampler=self._steps,
             num_workers=workers,
             persistent_workers=workers > 0,
-            pin_memory=ranks.device.type == "cuda",
+            pin_memory=on_gpu,
         )
+        self.set_epoch(0)
 
     def set_epoch(self, epoch: int) -> None:
-        self._plan.epoch = epoch
+        self._order.set_epoch(epoch)
+        whole = (rows[: self._size].tolist() for (rows,) in self._order if len(rows) >= self._size)
+        self._steps[:] = [(epoch, self._ranks.share(rows)) for rows in whole]
 
     def __iter__(self) -> Iterator[Sequence[Tensor]]:
         return iter(self._loader)
-
-
-class _Plan:
-    """Yields ``(epoch, rows)`` for each step. It stays in the main process."""
-
-    def __init__(self, count: int, batch_size: int, seed: int, ranks: Ranks) -> None:
-        self.epoch = 0
-        self._order = Batches(torch.arange(count), batch_size=batch_size, seed=seed)
-        self._batch_size, self._ranks = batch_size, ranks
-
-    def __iter__(self) -> Iterator[tuple[int, list[int]]]:
-        self._order.set_epoch(self.epoch)
-        for (rows,) in self._order:
-            if len(rows) >= self._batch_size:
-                yield self.epoch, self._ranks.share(rows[: self._batch_size].tolist())
 
 
 class _Augmented(Dataset[tuple[Tensor, Tensor]]):

@@ -1,7 +1,5 @@
 """``spatialvar pose``: one person's joints and their covariance, from a trained model."""
 
-from __future__ import annotations
-
 import argparse
 import json
 from pathlib import Path

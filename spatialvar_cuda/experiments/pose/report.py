@@ -1,7 +1,5 @@
 """A pose run's tables and pictures."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -12,7 +10,7 @@ from torch import Tensor
 from ...pose import Crops, PoseModel, Skeleton, draw_crops
 from ..common.methods import METHODS
 from ..common.reports import Results
-from .training import write_with
+from ..common.results import write_with
 
 _PICTURED = 16
 _AVERAGE = "average"
@@ -78,7 +76,7 @@ def _table(
 def draw_batch(batch: Sequence[Tensor], skeleton: Skeleton, path: Path) -> None:
     """Some crops as the models see them in training."""
     crops, joints = (tensor[:_PICTURED] for tensor in batch)
-    write_with(partial(draw_crops(crops, skeleton, joints).save, format="PNG"), path)
+    write_with(draw_crops(crops, skeleton, joints).save, path, format="PNG")
 
 
 @torch.no_grad()
@@ -87,4 +85,4 @@ def draw_predictions(model: PoseModel, crops: Crops, path: Path) -> None:
     images, _ = crops.batch(range(min(_PICTURED, len(crops))))
     dist = model(images.to(next(model.parameters()).device))
     sheet = draw_crops(images, model.skeleton, dist.mean, dist.covariance_float64)
-    write_with(partial(sheet.save, format="PNG"), path)
+    write_with(sheet.save, path, format="PNG")

@@ -1,7 +1,5 @@
 """Predictions for a run's people, and their scores in the units of the paper's Table 3."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,9 +11,9 @@ from ..._distributions.gaussian import Gaussian
 from ..._distributions.losses import gaussian_nll
 from ..._distributions.statistics import second_moment
 from ...pose import Crops, PoseModel, Skeleton, pck
-from ..common.results import Record
+from ..common.ranks import Ranks
+from ..common.results import TrialRecord
 from .data import plain_batches
-from .ranks import Ranks
 from .settings import PAPER
 
 # Relative to each variance. Keeps a constant covariance positive definite on very few people.
@@ -37,7 +35,7 @@ class Predictions(NamedTuple):
 
 def _unit(crops: Crops) -> float:
     """The paper's heatmap pixels in one of ours."""
-    return float(PAPER["heatmap_size"] / PAPER["margin"] * crops.margin / crops.heatmap_size)
+    return PAPER.hourglass.heatmap_size / PAPER.margin * crops.margin / crops.heatmap_size
 
 
 @torch.no_grad()
@@ -69,13 +67,17 @@ def average_pose(parts: Mapping[str, Crops]) -> dict[str, Predictions]:
     )
 
 
-def evaluate(parts: Mapping[str, Predictions], skeleton: Skeleton) -> Record:
+def evaluate(parts: Mapping[str, Predictions], skeleton: Skeleton) -> TrialRecord:
     """A record's ``scores`` by part and ``joints`` by name and part, or why it ``diverged``.
 
     The overall CMAE, error and PCK are means over the joints. A joint that nobody in a part has
     labelled has no entry there.
     """
-    record: Record = {"diverged": None, "scores": {}, "joints": {n: {} for n in skeleton.names}}
+    record: TrialRecord = {
+        "diverged": None,
+        "scores": {},
+        "joints": {n: {} for n in skeleton.names},
+    }
     for part, (mean, covariance, target) in parts.items():
         predicted, joints = mean.unflatten(1, (-1, 2)), target.unflatten(1, (-1, 2))
         try:

@@ -1,12 +1,8 @@
 """Train one pose method, with a checkpoint after every epoch."""
 
-from __future__ import annotations
-
-import io
 import math
 import pickle
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,44 +12,29 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from ..._common.files import write_atomically
-from ..._distributions.losses import beta_nll, faithful_loss, gaussian_nll
 from ...pose import Covariance, Crops, PoseHead, PoseModel, heatmap_loss
 from ...training import Learner, Plateau, Record, train
 from ..common.errors import ExperimentError
+from ..common.methods import METHODS
+from ..common.ranks import Ranks
+from ..common.results import write_with
 from .data import TrainingBatches, plain_batches
-from .ranks import Ranks
-from .settings import Settings
-
-COVARIANCES: dict[str, Covariance] = {
-    "mse": "identity",
-    "diagonal": "diagonal",
-    "nll": "precision",
-    "beta_nll": "diagonal",
-    "faithful": "precision",
-    "spatial": "spatial",
-}
+from .settings import PoseSettings
 
 _WARMUP = "warmup"
 _CHECKPOINT_VERSION = 1
 
 
 def method_loss(
-    method: str, model: nn.Module, settings: Settings, crops: Tensor, joints: Tensor
+    method: str, model: nn.Module, settings: PoseSettings, crops: Tensor, joints: Tensor
 ) -> Tensor:
     """The heatmap loss plus the method's, averaged over the batch. NaN joints are marginalised."""
     with torch.autocast(crops.device.type, torch.bfloat16, enabled=settings.mixed_precision):
         dist = model(crops)
     loss = heatmap_loss(dist.extras[0], joints, sigma=settings.sigma)
-    if method == _WARMUP:
-        return loss.mean()
-    target = joints.flatten(1)
-    if method == "beta_nll":
-        own = beta_nll(dist.mean, dist.variance, target, reduction="none")
-    else:
-        score = faithful_loss if method == "faithful" else gaussian_nll
-        own = score(dist.mean, dist, target, reduction="none")
-    return (loss + 2 * own).mean()  # Eq. 1 is twice a negative log density.
+    if method != _WARMUP:
+        loss = loss + METHODS[method].marginal_loss(dist, joints.flatten(1))
+    return loss.mean()
 
 
 @dataclass(frozen=True)
@@ -76,10 +57,10 @@ class Trial:
         self,
         number: int,
         crops: Crops,
-        settings: Settings,
+        settings: PoseSettings,
         folder: Path,
         ranks: Ranks,
-        workers: int = 0,
+        workers: int | None = None,
     ) -> None:
         self.number, self.seed = number, settings.seed + number
         self._crops, self.settings, self._folder, self.ranks = crops, settings, folder, ranks
@@ -89,7 +70,7 @@ class Trial:
     def fit(self, method: str) -> Fit:
         """Train ``method`` from where its checkpoint stands."""
         settings = self.settings
-        model = self.build(COVARIANCES[method])
+        model = self.build(METHODS[method].covariance)
         if settings.warmup_epochs:
             self.warmup = self.warmup or self._train(
                 _WARMUP, self.build("identity"), settings.warmup_epochs, settings.warmup_lr
@@ -157,13 +138,6 @@ class Trial:
             for crops, joints in plain_batches(self._crops, self.settings.batch_size, self.ranks)
         ]
         return torch.cat(errors).nanmean()
-
-
-def write_with(save: Callable[[io.BytesIO], object], path: Path) -> None:
-    """Store what ``save`` writes, atomically."""
-    buffer = io.BytesIO()
-    save(buffer)
-    write_atomically(path, buffer.getvalue())
 
 
 def _read_checkpoint(path: Path) -> dict[str, Any] | None:

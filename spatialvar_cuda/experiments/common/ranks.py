@@ -1,12 +1,11 @@
-"""The processes that train one pose model together, under ``torchrun`` or alone."""
-
-from __future__ import annotations
+"""The processes that work on one run together, under ``torchrun`` or alone."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from datetime import timedelta
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,9 +14,20 @@ from torch import nn
 T = TypeVar("T")
 
 
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Run on ``count`` threads inside."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 @dataclass(frozen=True)
 class Ranks:
-    """This process among ``count``. Rank 0 leads: it alone reads and writes the run's folder."""
+    """This process among ``count``. Rank 0 leads: it alone writes the report."""
 
     device: torch.device
     rank: int = 0
@@ -25,17 +35,28 @@ class Ranks:
 
     @classmethod
     @contextmanager
-    def joined(cls, device: torch.device) -> Iterator[Ranks]:
-        """Join the processes that ``torchrun`` started, if there are others."""
+    def joined(
+        cls, device: torch.device, threads: int = 1, in_step: bool = False
+    ) -> Iterator[Self]:
+        """Join the processes that ``torchrun`` started, if there are others.
+
+        Args:
+            in_step: they train one model together. Otherwise they only exchange records, may
+                share a GPU, and may finish hours apart.
+        """
         ranks = cls(device, int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if ranks.count > 1:
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            backend = "nccl" if in_step and device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, timeout=None if in_step else timedelta(days=30))
         try:
-            yield ranks
+            with torch_threads(threads):
+                yield ranks
+            # Gloo's threads need the GIL to free the last gather's tensors. If Python exits first,
+            # the rank aborts, and torchrun kills rank 0 before it has written the report.
             if ranks.count > 1:
-                dist.barrier()  # so that no rank exits while a collective is still being freed
+                dist.barrier()
         finally:
             if ranks.count > 1:
                 dist.destroy_process_group()
