@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -64,13 +63,14 @@ def _score(
     }
     if truth is not None:
         true = true_prediction(truth, x)
-        true_mean, true_covariance = true.mean, true.covariance_float64
-        norm, normal = torch.linalg.matrix_norm, partial(MultivariateNormal, validate_args=False)
-        kl = kl_divergence(normal(true_mean, true_covariance), normal(mean, covariance))
+        sizes = torch.linalg.matrix_norm(true.covariance_float64)
+        errors = torch.linalg.matrix_norm(covariance - true.covariance_float64)
         scores |= {
-            "mean_error": (mean - true_mean).square().mean().sqrt(),
-            "covariance_error": norm(covariance - true_covariance).sum()
-            / norm(true_covariance).sum(),
-            "kl": kl.mean(),
+            "mean_error": (mean - true.mean).square().mean().sqrt(),
+            "covariance_error": errors.sum() / sizes.sum(),
+            "kl": kl_divergence(
+                MultivariateNormal(true.mean, true.covariance_float64, validate_args=False),
+                MultivariateNormal(mean, covariance, validate_args=False),
+            ).mean(),
         }
     return {name: float(value) for name, value in scores.items()}

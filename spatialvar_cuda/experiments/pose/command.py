@@ -99,24 +99,22 @@ def _run_trial(trial: Trial, methods: list[str], parts: dict[str, Crops], run: R
         save("average_pose", scores.evaluate(scores.average_pose(parts), skeleton))
         report.draw_batch(next(iter(trial.batches)), skeleton, run.folder / "batch.png")
     for method in methods:
-        fit = trial.fit(method)
+        model, record = trial.fit(method)
         predictions = {
-            name: scores.predict(fit.model, crops, trial.settings.batch_size, ranks)
+            name: scores.predict(model, crops, trial.settings.batch_size, ranks)
             for name, crops in parts.items()
-            if not fit.record.diverged
+            if not record["diverged"]
         }
         if not ranks.leads:
             continue
-        record: TrialRecord = {"diverged": fit.record.diverged}
         if predictions:
-            record = scores.evaluate(predictions, skeleton)
+            record |= scores.evaluate(predictions, skeleton)
         if not record["diverged"]:
             stem = f"{method}-{trial.number}"
-            write_with(fit.model.save, run.folder / "models" / f"{stem}.pt")
+            write_with(model.save, run.folder / "models" / f"{stem}.pt")
             shown = parts.get("held_out", parts["train"])
-            report.draw_predictions(fit.model, shown, run.folder / "pictures" / f"{stem}.png")
+            report.draw_predictions(model, shown, run.folder / "pictures" / f"{stem}.png")
             if method == "mse":
                 constant = scores.with_constant_covariance(predictions)
                 save("constant", scores.evaluate(constant, skeleton))
-        # Last, since it marks the method as done.
-        save(method, record | {"losses": fit.record.losses, "cpu_seconds": fit.cpu_seconds})
+        save(method, record)  # Last, since it marks the method as done.

@@ -4,7 +4,7 @@ import math
 import pickle
 import time
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ...pose import Covariance, Crops, PoseHead, PoseModel, heatmap_loss
-from ...training import Learner, Plateau, Record, train
+from ...training import Learner, Plateau, train
 from ..common.errors import ExperimentError
 from ..common.methods import METHODS
 from ..common.ranks import Ranks
-from ..common.results import write_with
+from ..common.results import TrialRecord, write_with
 from .data import TrainingBatches, plain_batches
 from .settings import PoseSettings
 
@@ -37,54 +37,48 @@ def method_loss(
     return loss.mean()
 
 
-@dataclass(frozen=True)
-class Fit:
-    """A trained model, with the CPU time that rank 0 took over all of its sittings."""
-
-    model: PoseModel
-    record: Record
-    cpu_seconds: float
-
-
+@dataclass
 class Trial:
     """One seed's training. All its methods start from the same weights and see the same batches.
 
-    Args:
+    Attributes:
         folder: the run's. Checkpoints go into ``checkpoints/``.
     """
 
-    def __init__(
-        self,
-        number: int,
-        crops: Crops,
-        settings: PoseSettings,
-        folder: Path,
-        ranks: Ranks,
-        workers: int | None = None,
-    ) -> None:
-        self.number, self.seed = number, settings.seed + number
-        self._crops, self.settings, self._folder, self.ranks = crops, settings, folder, ranks
-        self.batches = TrainingBatches(crops, settings, self.seed, ranks, workers)
-        self.warmup: Fit | None = None
+    number: int
+    crops: Crops
+    settings: PoseSettings
+    folder: Path
+    ranks: Ranks
+    workers: int | None = None
 
-    def fit(self, method: str) -> Fit:
-        """Train ``method`` from where its checkpoint stands."""
+    def __post_init__(self) -> None:
+        self.seed = self.settings.seed + self.number
+        self.batches = TrainingBatches(
+            self.crops, self.settings, self.seed, self.ranks, self.workers
+        )
+
+    def fit(self, method: str) -> tuple[PoseModel, TrialRecord]:
+        """Train ``method`` from where its checkpoint stands. CPU time covers all sittings."""
         settings = self.settings
         model = self.build(METHODS[method].covariance)
         if settings.warmup_epochs:
-            self.warmup = self.warmup or self._train(
-                _WARMUP, self.build("identity"), settings.warmup_epochs, settings.warmup_lr
-            )
-            if reason := self.warmup.record.diverged:
-                raise ExperimentError(f"The warm-up diverged in {reason}. Try another --seed.")
-            model.hourglass.load_state_dict(self.warmup.model.hourglass.state_dict())
+            model.hourglass.load_state_dict(self._warm_hourglass.state_dict())
             assert isinstance(model.layer.head, PoseHead)
             model.layer.head.start_at_identity()
-        return self._train(method, model, settings.epochs, settings.lr)
+        return model, self._train(method, model, settings.epochs, settings.lr)
+
+    @cached_property
+    def _warm_hourglass(self) -> nn.Module:
+        model, settings = self.build("identity"), self.settings
+        record = self._train(_WARMUP, model, settings.warmup_epochs, settings.warmup_lr)
+        if reason := record["diverged"]:
+            raise ExperimentError(f"The warm-up diverged in {reason}. Try another --seed.")
+        return model.hourglass
 
     def build(self, covariance: Covariance) -> PoseModel:
         """A model whose weights depend on the seed alone."""
-        settings, skeleton = self.settings, self._crops.people.skeleton
+        settings, skeleton = self.settings, self.crops.people.skeleton
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed)
             model = PoseModel(settings.hourglass, covariance, skeleton, settings.margin)
@@ -92,7 +86,7 @@ class Trial:
         model.layer.validate_args = False
         return model.to(self.ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def _train(self, name: str, model: PoseModel, epochs: int, lr: float) -> Fit:
+    def _train(self, name: str, model: PoseModel, epochs: int, lr: float) -> TrialRecord:
         settings, ranks = self.settings, self.ranks
         replica = ranks.replicate(model)
         on_plateau = settings.schedule == "plateau"
@@ -103,7 +97,7 @@ class Trial:
             plateau=Plateau() if on_plateau else None,
             validate=partial(self._coordinate_error, model) if on_plateau else None,
         )
-        path = self._folder / "checkpoints" / f"{name}-{self.number}.pt"
+        path = self.folder / "checkpoints" / f"{name}-{self.number}.pt"
         start = time.process_time()
         if checkpoint := ranks.from_leader(partial(_read_checkpoint, path)):
             learner.load_state_dict(checkpoint["learner"])
@@ -130,12 +124,13 @@ class Trial:
         if ranks.count > 1:  # Each rank's running statistics have seen its own last share.
             for buffer in model.buffers():
                 torch.distributed.broadcast(buffer, 0)
-        return Fit(model, learner.record, time.process_time() - start)
+        record, seconds = learner.record, time.process_time() - start
+        return {"diverged": record.diverged, "losses": record.losses, "cpu_seconds": seconds}
 
     def _coordinate_error(self, model: PoseModel) -> Tensor:
         errors = [
             (model.hourglass(crops)[0].view_as(joints) - joints).norm(dim=-1)
-            for crops, joints in plain_batches(self._crops, self.settings.batch_size, self.ranks)
+            for crops, joints in plain_batches(self.crops, self.settings.batch_size, self.ranks)
         ]
         return torch.cat(errors).nanmean()
 
