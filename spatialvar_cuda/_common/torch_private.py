@@ -237,6 +237,8 @@ def global_forward_hooks() -> list[dict[int, Any]]:
 
 # Modules
 
+# The tables that every module has. Most are empty.
+MODULE_TABLES = frozenset(k for k, v in vars(nn.Module()).items() if isinstance(v, dict | set))
 PARAMETRIZATION_CACHE = "_cache_enabled"  # the global of ``parametrize`` that says if it is on
 
 

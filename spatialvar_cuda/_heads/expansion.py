@@ -41,7 +41,7 @@ class Expansion:
         """The same on ``device``."""
         return self._map(lambda value: map_tensors(lambda tensor: tensor.to(device), value))
 
-    def _values(self) -> tuple[Any, ...]:
+    def _parts(self) -> tuple[Any, ...]:
         return self.mean, self.point, self.jacobian_gram, self.hessian_gram, *self.extras
 
     def _with(self, values: Sequence[Any]) -> "Expansion":
@@ -49,10 +49,10 @@ class Expansion:
         return Expansion(mean, point, jacobian_gram, hessian_gram, tuple(extras), self.output_shape)
 
     def _map(self, function: Callable[[Any], Any]) -> "Expansion":
-        return self._with([function(value) for value in self._values()])
+        return self._with([function(value) for value in self._parts()])
 
 
 def concatenate(chunks: Sequence[Expansion]) -> Expansion:
     """The rows of all ``chunks``, in order."""
-    values = [chunk._values() for chunk in chunks]
+    values = [chunk._parts() for chunk in chunks]
     return chunks[0]._with(join_rows(values, list(map(len, chunks))))

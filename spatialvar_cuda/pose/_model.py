@@ -15,8 +15,7 @@ from .._layer import SpatialVariance
 from ..taylor import in_eval_mode
 from ._head import Covariance, PoseHead
 from ._hourglass import HourglassConfig, StackedHourglass
-from ._images import ImageLike, box_frame, grid_to_image, open_image, to_tensor
-from ._images import ShrunkenImage as Source
+from ._images import ImageLike, ShrunkenImage, box_frame, grid_to_image, open_image, to_tensor
 from ._people import PoseDataError
 from ._skeleton import LSP_SKELETON, Skeleton
 
@@ -80,7 +79,7 @@ class PoseModel(nn.Module):
         frame = box_frame(_checked_box(box, picture.size), self.margin)
         observed = self._observed(known or {})
         size, like = self.config.crop_size, next(self.parameters())
-        crop = to_tensor([Source.of(picture, frame, size).crop(frame, size)]).to(like)
+        crop = to_tensor([ShrunkenImage.of(picture, frame, size).crop(frame, size)]).to(like)
         dist = self.layer._distribution(in_eval_mode(self.layer.head), self.layer.precompute(crop))[
             0
         ]

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import shutil
 import subprocess
 import sys
 from datetime import timedelta
@@ -119,6 +120,20 @@ def test_compiled_equals_eager(what, compiled, device):
         for each in (layer, other):
             next(each.parameters()).data.mul_(1.5)
     assert_close(list(other.buffers()), list(layer.buffers()))
+
+
+@pytest.mark.skipif(shutil.which("c++") is None, reason="Inductor needs a C++ compiler")
+def test_a_step_compiled_by_inductor_equals_eager(device):
+    layer, x, y = trained(device)
+    other, loss_function = copy.deepcopy(layer), torch.compile(loss_of, backend="inductor")
+    try:
+        for _ in range(2):
+            got = step(other, x, y, loss_function)
+            assert_close(got, step(layer, x, y), rtol=1e-4, atol=1e-5)
+            for each in (layer, other):
+                next(each.parameters()).data.mul_(1.5)
+    finally:
+        torch.compiler.reset()
 
 
 def test_the_loss_compiles_to_one_graph_and_still_checks(compiled):

@@ -70,12 +70,14 @@ class Differentiable(TorchFunctionMode):
 
     def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
         frozen = self._differentiating and not torch.is_grad_enabled()
+        if not (frozen or saved_tensor_hooks()):
+            args, kwargs = map_operands(_thawed, args, kwargs)
+            return function(*args, **kwargs)
         with ExitStack() as stack:
             if frozen:
                 stack.enter_context(torch.inference_mode(False))
                 stack.enter_context(torch.enable_grad())
-            if saved_tensor_hooks():  # A checkpoint would run the model again, outside the sandbox.
-                suspend_saved_tensor_hooks(stack)
+            suspend_saved_tensor_hooks(stack)  # or a checkpoint would run outside the sandbox
             args, kwargs = map_operands(self._held if frozen else _thawed, args, kwargs)
             if not frozen or not isinstance(kwargs.get("out"), Tensor):
                 return function(*args, **kwargs)

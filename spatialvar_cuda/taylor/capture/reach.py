@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ..._common.torch_private import MODULE_TABLES
+
 CONTAINERS = (dict, list, set, collections.deque, tuple)
 _LEAVES = frozenset({type(None), bool, int, float, str, Tensor, nn.Parameter})
 _MOST_ITEMS = 1000  # A longer container holds data, and its items are not looked at.
@@ -88,7 +90,6 @@ def cell_values(cell: types.CellType) -> list[Any]:
         return []
 
 
-@functools.lru_cache(maxsize=1024)
 def _users_bases(kind: type) -> list[type]:
     return [base for base in kind.__mro__ if not is_library(base.__module__)]
 
@@ -107,6 +108,7 @@ class Reach:
         self._queue: list[tuple[Any, bool]] = []
         self._names = {"forward", "train", "data"}
         self._unnamed: dict[str, list[tuple[Any, bool]]] = collections.defaultdict(list)
+        self._classes: set[tuple[type, bool]] = set()
         self._shared_globals: set[str] = set()
         self._writers: list[types.FunctionType] = []  # of globals
 
@@ -152,7 +154,8 @@ class Reach:
         kind = type(value)
         if issubclass(kind, nn.Module):
             self.modules.append(value)
-            self._follow(list(vars(value).values()), False)
+            state = list(vars(value).items())
+            self._follow([v for k, v in state if k not in MODULE_TABLES or v], False)
             self._members(kind, False)
         elif issubclass(kind, CONTAINERS):
             if len(value) <= _MOST_ITEMS:
@@ -193,6 +196,9 @@ class Reach:
             self._members(kind, True)
 
     def _members(self, kind: type, shared: bool) -> None:
+        if (kind, shared) in self._classes:
+            return
+        self._classes.add((kind, shared))
         for base in _users_bases(kind):
             for name, member in list(vars(base).items()):
                 if not name.startswith("__"):

@@ -12,8 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._common.torch_private import forget_parametrized, strip_for_evaluation, wrapped_module
-from .reach import CONTAINERS, Reach, cell_values, global_values, is_library
+from ..._common.torch_private import (
+    MODULE_TABLES,
+    forget_parametrized,
+    strip_for_evaluation,
+    wrapped_module,
+)
+from .reach import CONTAINERS, Reach, cell_values, global_values, is_library, names_in
 from .shield import writes_tensors
 
 Model = Callable[..., Any]
@@ -69,7 +74,9 @@ class StandIns:
     def __init__(self, snapshot: bool = False) -> None:
         self.snapshot, self.reach = snapshot, Reach()
         self.modules: list[nn.Module] = []
-        self._copies: dict[int, tuple[Any, Any]] = {}  # holds each original, to keep its id
+        self._copies: dict[int, Any] = {}  # by the id of an original, which ``reach`` holds
+        self._scopes: dict[int, Scope] = {}
+        self._methods: dict[type, dict[str, Any]] = {}
         self._in_training: list[nn.Module] = []
 
     def of(self, value: Any) -> Any:
@@ -84,13 +91,12 @@ class StandIns:
         forget_parametrized(self._copies)
 
     def _keep(self, value: Any, stand_in: Any) -> Any:
-        self._copies[id(value)] = value, stand_in
-        self._copies[id(stand_in)] = stand_in, stand_in
+        self._copies[id(value)] = self._copies[id(stand_in)] = stand_in
         return stand_in
 
     def _copy(self, value: Any) -> Any:
         if (known := self._copies.get(id(value))) is not None:
-            return known[1]
+            return known
         if not self.reach.can_copy(value):
             return value
         kind = type(value)
@@ -138,9 +144,13 @@ class StandIns:
         blank = kind() if kind is types.SimpleNamespace else object.__new__(_undying(kind))
         state = vars(self._keep(value, blank))
         state.update(vars(value))
-        state.update({name: self._copy(part) for name, part in state.items()})
-        for name, method in self.reach.methods(kind):
-            state.setdefault(name, types.MethodType(self._copy(method), blank))
+        for name, part in state.items():
+            state[name] = part.copy() if _is_empty_table(name, part) else self._copy(part)
+        if kind not in self._methods:
+            copies = {name: self._copy(method) for name, method in self.reach.methods(kind)}
+            self._methods[kind] = {k: v for k, v in copies.items() if v is not getattr(kind, k)}
+        for name, method in self._methods[kind].items():
+            state.setdefault(name, types.MethodType(method, blank))
         return blank
 
     def _module(self, module: nn.Module) -> nn.Module:
@@ -169,11 +179,12 @@ class StandIns:
         return stand_in
 
     def _function(self, function: types.FunctionType) -> types.FunctionType:
+        """A copy that reads stand-ins, or the function itself if it would read the same."""
         scope = function.__globals__
         if not is_library(scope.get("__name__")):
-            known = self._copies.get(id(scope))
-            scope = known[1] if known and isinstance(known[1], Scope) else Scope(scope)
-            self._keep(function.__globals__, scope)
+            if id(scope) not in self._scopes:
+                self._scopes[id(scope)] = Scope(scope)
+            scope = self._scopes[id(scope)]
         cells = tuple(map(self._copy, function.__closure__ or ()))
         if id(function) in self._copies:  # one of its cells holds it
             return self._copy(function)
@@ -182,11 +193,24 @@ class StandIns:
         stand_in.__defaults__ = self._copy(function.__defaults__)
         stand_in.__kwdefaults__ = self._copy(function.__kwdefaults__)
         vars(stand_in).update({k: self._copy(v) for k, v in list(vars(function).items())})
+        differs = (
+            any(a is not b for a, b in zip(cells, function.__closure__ or (), strict=True))
+            or stand_in.__defaults__ is not function.__defaults__
+            or bool(function.__kwdefaults__ or names_in(function.__code__).stored_globals)
+        )
         for name, value in global_values(function):
-            replaced = self._copy(value)
-            if replaced is not value or (self.snapshot and not self.reach.is_stored(name)):
+            replaced, stored = self._copy(value), self.reach.is_stored(name)
+            if replaced is not value or (self.snapshot and not stored):
                 scope[name] = replaced
-        return stand_in
+            differs = differs or stored or name in scope
+        if differs:
+            return stand_in
+        self._copies[id(function)] = function
+        return function
+
+
+def _is_empty_table(name: str, part: Any) -> bool:
+    return name in MODULE_TABLES and not part
 
 
 def _shallow(container: Any) -> Any:
