@@ -18,16 +18,8 @@ from .terms import Terms, in_chunks
 
 
 def execute(
-    program: Program,
-    plan: Plan,
-    arguments: list[Any],
-    seed: Seed,
-    options: Options,
-    trace: bool,
-    output: Tensor | None = None,
+    program: Program, plan: Plan, arguments: list[Any], seed: Seed, options: Options, trace: bool
 ) -> Terms:
-    if output is not None:
-        output.copy_(program.evaluate(program.tensors(arguments), False)[0].detach())
     if plan.fused is not None:
         return _run_fused(plan, arguments, seed, options, trace)
     tensors = program.tensors(arguments)
