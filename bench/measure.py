@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from spatialvar_cuda.kernels import _native
-from spatialvar_cuda.kernels._fused import executor as _dense
+from spatialvar_cuda.kernels._fused.launch import release_workspace
 
 _PROC = Path("/proc/self")
 
@@ -44,7 +44,7 @@ def peak_memory(device: torch.device) -> Iterator[SimpleNamespace]:
         yield peak
         peak.bytes = torch.cuda.max_memory_allocated(device) - before
         return
-    _dense.release_workspace()
+    release_workspace()
     gc.collect(1)
     try:
         ctypes.CDLL("libc.so.6").malloc_trim(0)

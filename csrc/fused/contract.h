@@ -4,7 +4,7 @@
 
 #include "fused/jets.h"
 
-namespace sv::SV_TARGET::dense {
+namespace sv::SV_TARGET::fused {
 
 // Terms of the form weights[term][row] * left[a] * right[b], few enough for the first-level cache.
 template <class T>
@@ -126,7 +126,7 @@ template <class T>
 void contract(const Tile<T>& tile, const Step& step) {
   constexpr Index kV = kWidth<T>;
   const Rows<T> cotangent = tile[step.a], x = tile[step.b], hessian = tile.result();
-  const Index n = tile.plan.outputs, size = step.b.size;
+  const Index n = tile.list.outputs, size = step.b.size;
   const Range range = tile.share(tile.layout.pair_count, kPairsAtOnce);
   const Repeater<T> repeat = tile.repeater();
   T* const scratch = tile.spare + kTermsAtOnce * kOutputsAtOnce * kV;
@@ -176,4 +176,4 @@ void contract(const Tile<T>& tile, const Step& step) {
   }
 }
 
-}  // namespace sv::SV_TARGET::dense
+}  // namespace sv::SV_TARGET::fused

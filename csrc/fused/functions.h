@@ -4,7 +4,7 @@
 #include "fused/math.h"
 #include "fused/tile.h"
 
-namespace sv::SV_TARGET::dense {
+namespace sv::SV_TARGET::fused {
 
 template <class T>
 struct Derivatives {
@@ -191,4 +191,4 @@ void tabulate(const Tile<T>& tile, const Step& step, Range range) {
   }
 }
 
-}  // namespace sv::SV_TARGET::dense
+}  // namespace sv::SV_TARGET::fused

@@ -1,4 +1,4 @@
-// Runs a whole network of per-sample vectors, with its derivatives, from a plan (fused/plan.h).
+// Runs a whole network of per-sample vectors, with its derivatives, from its steps (fused/steps.h).
 //
 // Each thread takes tiles of samples through every step in its own scratch memory, which stays in
 // cache, and writes those samples' Grams. When there are too few tiles for that, the threads take
@@ -8,6 +8,8 @@
 #include "fused/matmul.h"
 #include "fused/rows.h"
 
+#include <stdexcept>
+
 #ifdef _OPENMP
 #include <omp.h>
 #endif
@@ -15,7 +17,7 @@
 #include <sys/mman.h>
 #endif
 
-namespace sv::SV_TARGET::dense {
+namespace sv::SV_TARGET::fused {
 
 // Saturated units make subnormal derivatives, which slow x86 arithmetic many times over.
 class FlushSubnormals {
@@ -42,7 +44,7 @@ inline void prefer_huge_pages([[maybe_unused]] double* data, [[maybe_unused]] In
 template <class T>
 void list_pairs(const Tile<T>& tile) {
   if (!tile.layout.pair_count) return;
-  const Index m = tile.plan.inputs, samples = tile.layout.samples, end = (1 + m) * samples;
+  const Index m = tile.list.inputs, samples = tile.layout.samples, end = (1 + m) * samples;
   Index count = 0, lane = end;
   for (Index left = samples; left < end; left += samples) {
     for (Index right = left; right < end; right += kWidth<T>) {
@@ -57,7 +59,7 @@ void list_pairs(const Tile<T>& tile) {
 
 template <class T>
 void make_coefficients(const Tile<T>& tile, Index which) {
-  const Coefficients& spec = tile.plan.coefficients()[which];
+  const Coefficients& spec = tile.list.coefficients()[which];
   const auto read = [&](Index tensor, Index u, T absent) {
     return tensor == kAbsent ? absent : element<T>(tile.tensors[tensor], u);
   };
@@ -95,44 +97,49 @@ void run_step(const Tile<T>& tile, const Step& step) {
 
 template <class T>
 void run_tile(const Tile<T>& tile) {
-  if (tile.plan.hessian == Hessian::kContracted) {
-    const Range range = tile.share(tile.plan.outputs, 1);
+  if (tile.list.hessian == Hessian::kContracted) {
+    const Range range = tile.share(tile.list.outputs, 1);
     const Rows<T> hessian = tile.result();
     __builtin_memset(hessian[range.begin], 0, (range.end - range.begin) * hessian.stride * sizeof(T));
   }
-  for (Index i = 0; i < tile.plan.step_count; ++i) {
-    run_step(tile, tile.plan.steps()[i]);
+  for (Index i = 0; i < tile.list.step_count; ++i) {
+    run_step(tile, tile.list.steps()[i]);
     wait_for_team(tile);
   }
 }
 
 // The workspace holds what the call shares, then each thread's spare memory, then the tiles.
 template <class T>
-Index workspace_bytes(const Plan* plan, Index samples, Index threads, bool together) {
-  const Layout<T> layout(*plan, samples);
+Index workspace_bytes(const StepList* list, Index samples, Index threads, bool together) {
+  const Layout<T> layout(*list, samples);
   const Index tiles = together ? 1 : threads;
   return (layout.shared + threads * layout.spare + tiles * layout.tile) * sizeof(T) + kVectorBytes;
 }
 
-// `tensors` starts with x and the scale, whose data may be null.
+// Takes the samples from `begin` to `end`. `tensors` starts with x and the scale, whose data may be
+// null.
 template <class T>
-void run(const Plan* plan, const Strided* tensors, Index batch, Index samples, Index threads,
-         bool together, intptr_t workspace, double* jacobian_gram, double* hessian_gram,
-         double* trace) {
-  const Call call{*plan, tensors + 2, tensors[0], tensors[1], batch, jacobian_gram, hessian_gram,
-                  trace};
-  const Layout<T> layout(*plan, samples);
+void run(const StepList* list, const Strided* tensors, Index begin, Index end, Index samples,
+         Index threads, bool together, intptr_t workspace, Index bytes, double* jacobian_gram,
+         double* hessian_gram, double* trace, T* output) {
+  if (samples > kWidth<T> || bytes < workspace_bytes<T>(list, samples, threads, together)) {
+    throw std::invalid_argument("The schedule was made for another instruction set.");
+  }
+  const Call call{*list, tensors + 2, tensors[0], tensors[1], end, jacobian_gram, hessian_gram,
+                  trace, output};
+  const Layout<T> layout(*list, samples);
   T* shared = reinterpret_cast<T*>(round_up(workspace, kVectorBytes));
   T *spares = shared + layout.shared, *tiles = spares + threads * layout.spare;
-  const Tile<T> lone{call, layout, shared, tiles, spares, 0, 1, 0};
+  const Tile<T> lone{call, layout, shared, tiles, spares, 0, 1, begin};
+  const Index entries = list->outputs * list->outputs;
   for (double* gram : {jacobian_gram, hessian_gram}) {
-    prefer_huge_pages(gram, batch * plan->outputs * plan->outputs);
+    prefer_huge_pages(gram + begin * entries, (end - begin) * entries);
   }
   list_pairs(lone);
-  for (Index i = 0; i < plan->coefficient_count; ++i) make_coefficients(lone, i);
+  for (Index i = 0; i < list->coefficient_count; ++i) make_coefficients(lone, i);
   __builtin_memset(shared + layout.zeros, 0, (layout.shared - layout.zeros) * sizeof(T));
 
-  Index claimed = 0;
+  Index claimed = begin;
 #pragma omp parallel num_threads(threads) if (threads > 1)
   {
     [[maybe_unused]] const FlushSubnormals guard;
@@ -144,10 +151,10 @@ void run(const Plan* plan, const Strided* tensors, Index batch, Index samples, I
     tile.spare += id * layout.spare;
     if (together) {
       tile.part = id, tile.parts = count;
-      for (; tile.first < batch; tile.first += samples) run_tile(tile);
+      for (; tile.first < end; tile.first += samples) run_tile(tile);
     } else {
       tile.memory += id * layout.tile;
-      while ((tile.first = __atomic_fetch_add(&claimed, samples, __ATOMIC_RELAXED)) < batch) {
+      while ((tile.first = __atomic_fetch_add(&claimed, samples, __ATOMIC_RELAXED)) < end) {
         run_tile(tile);
       }
     }
@@ -156,10 +163,10 @@ void run(const Plan* plan, const Strided* tensors, Index batch, Index samples, I
 
 Index vector_bytes() { return kVectorBytes; }
 
-SV_EXPORT("dense_vector_bytes", vector_bytes);
-SV_EXPORT("dense_workspace_f32", workspace_bytes<float>);
-SV_EXPORT("dense_workspace_f64", workspace_bytes<double>);
-SV_EXPORT("dense_f32", run<float>);
-SV_EXPORT("dense_f64", run<double>);
+SV_EXPORT("fused_vector_bytes", vector_bytes);
+SV_EXPORT("fused_workspace_f32", workspace_bytes<float>);
+SV_EXPORT("fused_workspace_f64", workspace_bytes<double>);
+SV_EXPORT("fused_f32", run<float>);
+SV_EXPORT("fused_f64", run<double>);
 
-}  // namespace sv::SV_TARGET::dense
+}  // namespace sv::SV_TARGET::fused

@@ -1,9 +1,9 @@
-// The results of a tile: both Grams and the Hessian's trace, accumulated in float64.
+// The results of a tile: both Grams and the Hessian's trace, summed in float64, and the output.
 #pragma once
 
 #include "fused/tile.h"
 
-namespace sv::SV_TARGET::dense {
+namespace sv::SV_TARGET::fused {
 
 // One vector of a row. Its first `single` elements count once, the rest up to `length` twice.
 struct Span {
@@ -62,7 +62,7 @@ void write_entries(const Tile<T>& tile, double* to, const double* totals, Index 
     SV_UNROLL
     for (int e = 0; e < kWide; ++e) entries[half + e] = square[e];
   }
-  const Index n = tile.plan.outputs, samples = tile.layout.samples, live = tile.live_samples();
+  const Index n = tile.list.outputs, samples = tile.layout.samples, live = tile.live_samples();
   for (Index s = 0; s < live; ++s, to += n * n) {
     Vec<double> total = entries[s];
     for (Index e = s + samples; e < kV; e += samples) total += entries[e];
@@ -74,7 +74,7 @@ void write_entries(const Tile<T>& tile, double* to, const double* totals, Index 
 template <class T, class Spans>
 void gram(const Tile<T>& tile, double* out, Rows<T> rows, Index count, Spans spans) {
   constexpr int kV = kWidth<T>;
-  const Index n = tile.plan.outputs;
+  const Index n = tile.list.outputs;
   out += tile.first * n * n;
   Index turn = 0;
   for (Index i = 0; i < n; i += kWide) {
@@ -107,12 +107,12 @@ void wait_for_team(const Tile<T>& tile) {
 template <class T>
 void jacobian(const Tile<T>& tile, const Step& step) {
   constexpr Index kV = kWidth<T>;
-  const Index m = tile.plan.inputs, samples = tile.layout.samples;
+  const Index m = tile.list.inputs, samples = tile.layout.samples;
   const Rows<T> a = tile[step.a];
   Rows<T> rows{a.data + samples, a.stride};
   if (step.a.arena == Arena::kCotangents) {
     rows = tile.result();
-    const Range range = tile.share(tile.plan.outputs, 1);
+    const Range range = tile.share(tile.list.outputs, 1);
     for (Index input = 0; input < m; ++input) {
       const T scale = tile.scale.data ? element<T>(tile.scale, input) : T(1);
       for (Index i = range.begin; i < range.end; ++i) {
@@ -128,13 +128,13 @@ void jacobian(const Tile<T>& tile, const Step& step) {
 // A saturated or piecewise linear unit would otherwise turn NaN or infinity into finite terms.
 template <class T>
 void spoil_non_finite(const Tile<T>& tile, Rows<T> output) {
-  const Index n = tile.plan.outputs;
+  const Index n = tile.list.outputs;
   Vec<T> zero_if_finite{};
   for (Index i = 0; i < n; ++i) zero_if_finite += 0 * load(output[i]);
   for (Index s = 0; s < tile.live_samples(); ++s) {
     const Index sample = tile.first + s;
     bool finite = zero_if_finite[s] == 0;
-    for (Index a = 0; a < tile.plan.inputs; ++a) {
+    for (Index a = 0; a < tile.list.inputs; ++a) {
       finite &= __builtin_isfinite(element<T>(tile.x, sample, a));
     }
     if (finite) continue;
@@ -146,10 +146,19 @@ void spoil_non_finite(const Tile<T>& tile, Rows<T> output) {
 }
 
 template <class T>
+void write_output(const Tile<T>& tile, Rows<T> values) {
+  const Index n = tile.list.outputs, live = tile.live_samples();
+  T* output = static_cast<T*>(tile.output) + tile.first * n;
+  for (Index s = 0; s < live; ++s) {
+    for (Index i = 0; i < n; ++i) output[s * n + i] = values[i][s];
+  }
+}
+
+template <class T>
 void finish(const Tile<T>& tile, const Step& step) {
-  const Index n = tile.plan.outputs, samples = tile.layout.samples, live = tile.live_samples();
+  const Index n = tile.list.outputs, samples = tile.layout.samples, live = tile.live_samples();
   const Index count = tile.layout.pair_count;
-  const bool in_jets = tile.plan.hessian == Hessian::kInJets;
+  const bool in_jets = tile.list.hessian == Hessian::kInJets;
   const Rows<T> rows = in_jets ? tile[step.a] : tile.result();
   const auto spans = [=, pairs = tile.pairs()](Index k) {
     return Span{in_jets ? pairs[k].lane : k * kWidth<T>, pairs[k].diagonal * samples,
@@ -169,7 +178,8 @@ void finish(const Tile<T>& tile, const Step& step) {
       }
     }
   }
+  if (tile.output) write_output(tile, tile[step.a]);
   spoil_non_finite(tile, tile[step.a]);
 }
 
-}  // namespace sv::SV_TARGET::dense
+}  // namespace sv::SV_TARGET::fused

@@ -4,7 +4,7 @@
 
 #include "fused/functions.h"
 
-namespace sv::SV_TARGET::dense {
+namespace sv::SV_TARGET::fused {
 
 // The value, the tangents and the pairs of one row, each added to the addend's.
 template <class T>
@@ -18,9 +18,9 @@ struct JetWriter {
       : out(tile[step.out]),
         addend(tile[step.addend]),
         is_value(tile.first_lane()),
-        tangent_length(smaller(tile.plan.jet_lanes, 1 + tile.plan.inputs) * tile.layout.samples),
+        tangent_length(smaller(tile.list.jet_lanes, 1 + tile.list.inputs) * tile.layout.samples),
         pairs(tile.pairs()),
-        pairs_end(pairs + (tile.plan.hessian == Hessian::kInJets ? tile.layout.pair_count : 0)) {}
+        pairs_end(pairs + (tile.list.hessian == Hessian::kInJets ? tile.layout.pair_count : 0)) {}
 
   template <class Linear, class Curved>
   SV_HD void write(Index u, Vec<T> value, Linear linear, Curved curved) const {
@@ -75,4 +75,4 @@ void multiply(const Tile<T>& tile, const Step& step) {
   }
 }
 
-}  // namespace sv::SV_TARGET::dense
+}  // namespace sv::SV_TARGET::fused

@@ -3,7 +3,7 @@
 
 #include "common/simd.h"
 
-namespace sv::SV_TARGET::dense {
+namespace sv::SV_TARGET::fused {
 
 template <class T>
 SV_HD Vec<T> clamp(Vec<T> x, T low, T high) {
@@ -109,4 +109,4 @@ SV_HD Vec<T> normal_cdf(Vec<T> x, Vec<T> bell) {
   }
 }
 
-}  // namespace sv::SV_TARGET::dense
+}  // namespace sv::SV_TARGET::fused

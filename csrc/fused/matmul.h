@@ -4,7 +4,7 @@
 
 #include "fused/tile.h"
 
-namespace sv::SV_TARGET::dense {
+namespace sv::SV_TARGET::fused {
 
 // out[r] = addend[r] + the sum over k < depth of left(r, k) * right[k].
 template <class T>
@@ -128,4 +128,4 @@ void matmul(const Tile<T>& tile, const Step& step) {
   }
 }
 
-}  // namespace sv::SV_TARGET::dense
+}  // namespace sv::SV_TARGET::fused

@@ -3,7 +3,7 @@
 
 #include "fused/tile.h"
 
-namespace sv::SV_TARGET::dense {
+namespace sv::SV_TARGET::fused {
 
 // out[u] = addend[u] + term(column), where term = make(u).
 template <class T, class Make>
@@ -31,12 +31,12 @@ void seed(const Tile<T>& tile, const Step& step) {
   const Index samples = tile.layout.samples;
   const Range range = tile.share(step.out.size);
   const Strided& values = step.first == kAbsent ? tile.x : tile.tensors[step.first];
-  const bool tangents = step.first == kAbsent && tile.plan.jet_lanes > 1;
+  const bool tangents = step.first == kAbsent && tile.list.jet_lanes > 1;
   clear(tile, step.out, range);
   for (Index a = range.begin; a < range.end; ++a) {
     const T scale = tangents && tile.scale.data ? element<T>(tile.scale, a) : T(1);
     for (Index s = 0; s < samples; ++s) {
-      out[a][s] = element<T>(values, smaller(tile.first + s, tile.batch - 1), a);
+      out[a][s] = element<T>(values, smaller(tile.first + s, tile.end - 1), a);
       if (tangents) out[a][(1 + a) * samples + s] = scale;
     }
   }
@@ -123,11 +123,11 @@ void route(const Tile<T>& tile, const Step& step) {
   const Index length = tile.length(step.out);
   const Range range = tile.share(step.out.size);
   for (Index k = step.first; k < step.first + step.second; ++k) {
-    const Route move = tile.plan.routes()[k];
+    const Route move = tile.list.routes()[k];
     if (move.to < range.begin || move.to >= range.end) continue;
     T *to = out[move.to], *from = a[move.from];
     for (Index c = 0; c < length; c += kWidth<T>) store(to + c, load(to + c) + load(from + c));
   }
 }
 
-}  // namespace sv::SV_TARGET::dense
+}  // namespace sv::SV_TARGET::fused

@@ -1,16 +1,16 @@
-// The layout of scratch memory, and one thread's view of the tile that it takes through the plan.
+// The layout of scratch memory, and one thread's view of the tile that it takes through the steps.
 //
 // A tile holds a power of two of samples, at most one vector's worth. In a full tile a vector is
 // one lane of every sample; in a narrower one it spans several lanes. The columns of a row never
 // mix, so whatever lies in a row's padding is harmless, and only the Grams mask it.
 #pragma once
 
-#include "fused/plan.h"
+#include "fused/steps.h"
 #include "common/simd.h"
 
-namespace sv::SV_TARGET::dense {
+namespace sv::SV_TARGET::fused {
 
-using namespace dense_plan;
+using namespace fused_steps;
 
 constexpr Index kGrain = 16;  // Threads share rows in such groups, and tables are padded to one.
 
@@ -45,27 +45,27 @@ struct Layout {
   Index cotangents, tables, result, tile;         // Of a tile, after the jets.
   Index spare;                                    // Of a thread.
 
-  Layout(const Plan& plan, Index samples) : samples(samples) {
-    const Index m = plan.inputs, n = plan.outputs;
-    jet_length = round_up(plan.jet_lanes * samples, kV);
+  Layout(const StepList& list, Index samples) : samples(samples) {
+    const Index m = list.inputs, n = list.outputs;
+    jet_length = round_up(list.jet_lanes * samples, kV);
     cotangent_length = round_up(n * samples, kV);
     // In a narrow tile, the last vector of pairs can overrun the row.
-    jet_pitch = pitch(jet_length + (plan.hessian == Hessian::kInJets && samples < kV) * kV);
+    jet_pitch = pitch(jet_length + (list.hessian == Hessian::kInJets && samples < kV) * kV);
     cotangent_pitch = pitch(cotangent_length);
-    if (plan.hessian != Hessian::kZero) {
+    if (list.hessian != Hessian::kZero) {
       for (Index a = 0; a < m; ++a) pair_count += ceil_div((m - a) * samples, kV);
     }
     const Index pairs = round_up(pair_count, kPairsAtOnce);
-    const bool contracts = plan.hessian == Hessian::kContracted;
+    const bool contracts = list.hessian == Hessian::kContracted;
     result_pitch = pitch(contracts ? pairs * kV : round_up(m * samples, kV) + kV);
 
     coefficients = round_up(pairs * sizeof(Pair) / sizeof(T), kV);
-    zeros = coefficients + round_up(plan.coefficient_elements, kV);
+    zeros = coefficients + round_up(list.coefficient_elements, kV);
     shared = zeros + larger(jet_pitch, cotangent_pitch) + kV;
-    cotangents = plan.jet_rows * jet_pitch;
-    tables = cotangents + plan.cotangent_rows * cotangent_pitch;
-    result = tables + plan.table_rows * samples + kPairsAtOnce * kV;  // Room to overread.
-    tile = result + (plan.cotangent_rows ? n * result_pitch : 0);
+    cotangents = list.jet_rows * jet_pitch;
+    tables = cotangents + list.cotangent_rows * cotangent_pitch;
+    result = tables + list.table_rows * samples + kPairsAtOnce * kV;  // Room to overread.
+    tile = result + (list.cotangent_rows ? n * result_pitch : 0);
     const Index weights = kTermsAtOnce * kOutputsAtOnce * kV;
     spare = contracts ? weights + larger(n * folded_pitch(), result_pitch) : 0;
   }
@@ -114,11 +114,13 @@ struct Range {
 };
 
 struct Call {
-  const Plan& plan;
+  const StepList& list;
   const Strided* tensors;
   Strided x, scale;
-  Index batch;
-  double *jacobian_gram, *hessian_gram, *trace;  // Contiguous. The last may be null.
+  Index end;  // Of the samples that this call takes.
+  // The results of the whole batch, contiguous. The last two may be null.
+  double *jacobian_gram, *hessian_gram, *trace;
+  void* output;
 };
 
 template <class T>
@@ -150,9 +152,9 @@ struct Tile : Call {
   Rows<T> result() const { return {memory + layout.result, layout.result_pitch}; }
   Pair* pairs() const { return reinterpret_cast<Pair*>(shared); }
   T* scales(Index coefficients) const {
-    return shared + layout.coefficients + plan.coefficients()[coefficients].offset;
+    return shared + layout.coefficients + list.coefficients()[coefficients].offset;
   }
-  Index live_samples() const { return smaller(layout.samples, batch - first); }
+  Index live_samples() const { return smaller(layout.samples, end - first); }
   Repeater<T> repeater() const { return Repeater<T>(layout.samples); }
   Bits<T> first_lane() const { return first_lanes<T>(layout.samples); }
 
@@ -169,4 +171,4 @@ SV_HD T element(const Strided& tensor, Index row, Index column = 0) {
   return static_cast<const T*>(tensor.data)[row * tensor.row_stride + column * tensor.column_stride];
 }
 
-}  // namespace sv::SV_TARGET::dense
+}  // namespace sv::SV_TARGET::fused

@@ -27,7 +27,7 @@ def test_passes_with_only_the_core_dependencies():
     result = subprocess.run([sys.executable, "-c", WITH_CORE_ONLY], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert f"using {_native.extension().cpu_target}" in result.stdout
-    for kernel in ("gaussian backward", "assembly", "contraction", "jet activation", "dense jets"):
+    for kernel in ("gaussian backward", "assembly", "contraction", "jet activation", "fused jets"):
         assert kernel in result.stdout
     assert "checks passed" in result.stdout
 

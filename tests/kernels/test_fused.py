@@ -1,20 +1,31 @@
-"""The dense executor against nested reverse mode in float64."""
+"""Models on the fused executor, against nested reverse mode in float64."""
 
-import copy
 import functools
 import itertools
-import pickle
+import os
+import subprocess
+import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from dense_programs import NEEDS_POSITIVE, SCALARS, Builder, random_program
+import torch.nn.functional as F
+from fused_models import FUNCTIONS, NEEDS_POSITIVE, mlp, random_network
+from torch import nn
+from torch.func import jacrev, vmap
 
+import spatialvar_cuda as sv
 from spatialvar_cuda.kernels import _native
 from spatialvar_cuda.kernels._check import TOLERANCE
-from spatialvar_cuda.kernels._fused import executor as _dense
-from spatialvar_cuda.kernels._fused import twin as _dense_twin
-from spatialvar_cuda.kernels._fused.executor import DENSE_FUNCTIONS, DenseProgram, Instruction
+from spatialvar_cuda.kernels._fused import launch as launcher
+from spatialvar_cuda.kernels._fused import schedule as scheduler
+from spatialvar_cuda.kernels._fused import steps
+from spatialvar_cuda.kernels._fused.launch import launch
+from spatialvar_cuda.kernels._fused.schedule import best_schedule, schedules
+from spatialvar_cuda.taylor.capture.problem import Problem
+from spatialvar_cuda.taylor.capture.record import record
+from spatialvar_cuda.taylor.run.lowering import lower
 
 STRATEGIES = ("jets", "sweep")
 TARGETS = [name for name in _native.CPU_TARGETS if name in _native.extension().targets]
@@ -35,9 +46,38 @@ def _dirty_workspace(monkeypatch):
         handed_out.append(torch.full((size + 256,), 255, dtype=torch.uint8))
         return handed_out[-1]
 
-    monkeypatch.setattr(_dense, "_workspace", workspace)
+    monkeypatch.setattr(launcher, "_workspace", workspace)
     yield
     assert all((memory[-256:] == 255).all() for memory in handed_out)
+
+
+def lowered(model, x, *context):
+    with torch.no_grad():
+        return lower(record(Problem.of(model, x, context, None)))
+
+
+def run(fused, strategy, x, *context, order=2, scale=None, schedule=None):
+    """Both Grams, the trace and the output, which is followed by a row that must stay NaN."""
+    step_list = fused.step_list(strategy, order)
+    schedule = schedule or best_schedule(step_list, max(len(x), 1), torch.get_num_threads())
+    output = x.new_full((len(x) + 1, step_list.outputs), torch.nan)
+    terms = launch(schedule, x, fused.tensors([x, *context]), scale, True, output[:-1])
+    assert output[-1].isnan().all()
+    return *terms, output[:-1].double()
+
+
+def oracle(model, x, *context, scale=None):
+    """What ``run`` returns, for a float64 model."""
+
+    def function(*sample):
+        return model(*(tensor[None] for tensor in sample))[0]
+
+    batch = [tensor.double() for tensor in (x, *context)]
+    seeds = torch.ones(x.shape[1]).double() if scale is None else scale.double()
+    jacobian = vmap(jacrev(function))(*batch) * seeds
+    hessian = vmap(jacrev(jacrev(function)))(*batch) * seeds * seeds[:, None]
+    rows = hessian.flatten(2)
+    return jacobian @ jacobian.mT, rows @ rows.mT, torch.einsum("bipp->bi", hessian), model(*batch)
 
 
 def assert_close(got, want, dtype):
@@ -46,202 +86,308 @@ def assert_close(got, want, dtype):
         assert (ours - theirs).norm() <= TOLERANCE[dtype] * theirs.norm()
 
 
-def assert_matches(builder, x, want, scale=None):
-    program = builder.program()
-    for dtype, strategy in itertools.product(TOLERANCE, STRATEGIES):
-        tensors = [tensor.to(dtype) for tensor in builder.tensors]
-        seeds = None if scale is None else scale.to(dtype)
-        run = functools.partial(
-            program.run, x.to(dtype), tensors, strategy, scale=seeds, trace=True
-        )
-        assert_close(run(order=2), want, dtype)
-        assert_close(run(order=1), [want[0], 0 * want[1], 0 * want[2]], dtype)
+class Case:
+    """``model(dtype)``, lowered in both dtypes, and its exact results."""
+
+    def __init__(self, model, x, *context, scale=None):
+        self.arguments = {dtype: [t.to(dtype) for t in (x, *context)] for dtype in TOLERANCE}
+        self.fused = {dtype: lowered(model(dtype), *self.arguments[dtype]) for dtype in TOLERANCE}
+        self.scale, self.want = scale, oracle(model(torch.float64), x, *context, scale=scale)
+
+    def check(self, offered=lambda step_list, batch: [None]):
+        jacobian, hessian, trace, output = self.want
+        wanted = {2: self.want, 1: (jacobian, 0 * hessian, 0 * trace, output)}
+        for dtype, strategy, order in itertools.product(TOLERANCE, STRATEGIES, wanted):
+            fused, arguments = self.fused[dtype], self.arguments[dtype]
+            scale = None if self.scale is None else self.scale.to(dtype)
+            for schedule in offered(fused.step_list(strategy, order), len(output)):
+                got = run(fused, strategy, *arguments, order=order, scale=scale, schedule=schedule)
+                assert_close(got, wanted[order], dtype)
 
 
 @functools.cache
 def random_case(seed):
-    builder = random_program(seed)
+    builder = random_network(seed)
     m = builder.sizes[0]
     x = builder.normal(m, builder.random.choice([1, 2, 3, 7, 19, 33])).T
-    scale = builder.normal(2 * m)[::2] if seed % 2 else None
-    return builder, x, _dense_twin.terms(builder.program(), x, builder.tensors, scale), scale
+    return Case(builder.model, x, scale=builder.normal(2 * m)[::2] if seed % 2 else None)
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_random_programs(seed, target):
-    assert_matches(*random_case(seed))
+def test_random_networks(seed, target):
+    random_case(seed).check()
+
+
+def test_the_random_networks_reach_every_step():
+    lists = [random_case(seed).fused[torch.float32].step_list("sweep", 2) for seed in range(60)]
+    reached = [step for step_list in lists for step in step_list.steps]
+    assert {step.op for step in reached} == set(steps.Op)
+    assert set(FUNCTIONS) == set(steps.FUNCTIONS)
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_every_tile_and_team(seed, target, monkeypatch):
+def test_every_tile_and_team(seed, target):
     """The choices that the cost model passes over on this machine are right too."""
-    builder, x, want, scale = random_case(seed)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    offered = _dense.schedules
-    for choice in range(15):
-
-        def forced(*args, choice=choice):
-            found = offered(*args)
-            return [found[choice % len(found)]]
-
-        monkeypatch.setattr(_dense, "schedules", forced)
-        assert_matches(builder, x, want, scale)
+    random_case(seed).check(functools.partial(schedules, threads=2))
 
 
 def test_fixed_rows_have_values_and_no_derivatives(target):
-    builder = Builder(3)
-    gain = builder.emit("fixed", size=5, tensors=(builder.normal(5, 19).T,))
-    extra = builder.emit("fixed", size=20, tensors=(builder.normal(1, 20).expand(19, -1),))
-    hidden = builder.linear(builder.emit("concat", extra, 0, size=23), 5)
-    builder.linear(builder.emit("tanh", builder.emit("mul", gain, hidden)), 2)
-    x, scale = builder.normal(19, 3), builder.normal(3)
-    want = _dense_twin.terms(builder.program(), x, builder.tensors, scale)
-    assert_matches(builder, x, want, scale)
-    with pytest.raises(ValueError, match=r"shape \(18, 5\)"):
-        builder.program().run(x[1:], builder.tensors, "jets", 2)
+    first, second, shared = torch.randn(5, 23) / 5, torch.randn(2, 5), torch.randn(1, 20)
 
+    def model(dtype):
+        w, v, row = (tensor.to(dtype) for tensor in (first, second, shared))
+        return lambda x, gain: F.linear(
+            (gain * F.linear(torch.cat((row.expand(len(x), -1), x), 1), w)).tanh(), v
+        )
 
-def mlp(m, widths, function, n):
-    builder, register = Builder(m), 0
-    for width in widths:
-        register = builder.function(builder.linear(register, width), function)
-    builder.linear(register, n)
-    return builder
+    x, gain = torch.randn(19, 3), torch.randn(5, 19).T
+    case = Case(model, x, gain, scale=torch.randn(3))
+    case.check()
+    fused = case.fused[torch.float32]
+    schedule = best_schedule(fused.step_list("jets", 2), 18, 1)
+    with pytest.raises(ValueError, match=r"shape \(18, "):
+        launch(schedule, x[1:], fused.tensors([x, gain]))
 
 
 @pytest.mark.parametrize(("m", "widths", "n"), [(2, (530, 130), 3), (40, (70, 9), 13)])
 def test_layers_deeper_and_wider_than_a_panel(m, widths, n, target):
     builder = mlp(m, widths, "elu", n)
-    x = builder.normal(3, m)
-    assert_matches(builder, x, _dense_twin.terms(builder.program(), x, builder.tensors))
+    Case(builder.model, builder.normal(3, m)).check()
 
 
-@pytest.mark.parametrize("name", DENSE_FUNCTIONS)
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions_pointwise_with_kinks_and_tails(name, target):
     x = torch.cat([torch.linspace(-8, 8, 65), torch.tensor([-100, -30, -1e-3, 1e-3, 30, 100])])
-    x = x[x > 0] if name in NEEDS_POSITIVE else x[x < 40] if name == "exp" else x
-    scalars = {**SCALARS, "hardtanh": (-0.75, 1.0)}.get(name, ())
-    program = DenseProgram(1, [Instruction(name, 1, (0,), scalars=scalars)])
-    slopes, _, bends = _dense_twin.terms(program, x[:, None], [])
+    x = (x[x > 0] if name in NEEDS_POSITIVE else x[x < 40] if name == "exp" else x)[:, None]
+    slopes, _, bends, values = oracle(FUNCTIONS[name], x)
     for dtype, strategy in itertools.product(TOLERANCE, STRATEGIES):
-        got = program.run(x[:, None].to(dtype), [], strategy, 2, trace=True)
+        fused = lowered(lambda x: FUNCTIONS[name](x), x.to(dtype))
+        assert fused.step_list(strategy, 2).steps[1].function == name
+        got = run(fused, strategy, x.to(dtype))
         tolerance = {"rtol": TOLERANCE[dtype], "atol": TOLERANCE[dtype] / 100}
         torch.testing.assert_close(got[0].sqrt(), slopes.sqrt(), **tolerance)
         torch.testing.assert_close(got[2], bends, **tolerance)
+        torch.testing.assert_close(got[3], values, **tolerance)
 
 
 @pytest.mark.parametrize(
-    "instructions",
+    "model",
     [
-        [],
-        [Instruction("max", 1, (0,))],
-        [Instruction("sum", 1, (0,))],
-        [Instruction("mul", 3, (0, 0))],
-        [Instruction("sin", 3, (0,)), Instruction("sum", 1, (1,))],
-        [Instruction("sin", 3, (0,)), Instruction("add", 3, (1, 1))],
-        [Instruction("sin", 3, (0,)), Instruction("cos", 3, (0,))],
+        lambda x: x,
+        lambda x: x.detach().amax(1, True) + 0 * x[:, :1],
+        lambda x: x.sum(1, True),
+        lambda x: F.linear(x[:, :0].sin(), x.new_ones(2, 0)) + x[:, :2],
+        lambda x: x * x.view(-1, 3, 1).view(-1, 3),
+        lambda x: x.sin().sum(1, True),
+        lambda x: (y := x.sin()) + y,
+        lambda x: (x.sin(), x.cos())[1],
+        lambda x: x[:, :1].expand(-1, 3),
+        lambda x: x[:, :1].expand(-1, 3) * x[:, 1:2].expand(-1, 3),
     ],
 )
-def test_degenerate_programs(instructions):
-    builder = Builder(3)
-    builder.instructions = instructions
-    x = builder.normal(5, 3)
-    assert_matches(builder, x, _dense_twin.terms(builder.program(), x, []))
+def test_degenerate_networks(model):
+    Case(lambda dtype: model, torch.randn(5, 3)).check()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x.erf(),
+        lambda x: x[:, :, None] * x[:, None, :2],
+        lambda x: x[:, None].expand(-1, 2, -1) * torch.arange(3.0),
+        lambda x: x.gather(1, x.argsort(1)),
+    ],
+    ids=["no formula", "outer product", "partial broadcast", "moving index"],
+)
+def test_what_the_kernel_cannot_run_is_not_lowered(model):
+    assert lowered(model, torch.randn(2, 3)) is None
+
+
+def test_scales_and_residual_sums_take_no_steps_of_their_own():
+    first, norm, second = nn.Linear(3, 3), nn.BatchNorm1d(3).eval(), nn.Linear(3, 3)
+    fused = lowered(lambda x: x + second(norm(first(x)).tanh()), torch.randn(2, 3))
+    ops = " ".join(step.op.name for step in fused.step_list("jets", 2).steps)
+    assert ops == "SEED LINEAR ACTIVATE LINEAR JACOBIAN FINISH"
+
+
+def small(function="tanh", batch=6):
+    builder = mlp(3, (8, 8), function, 2)
+    x = builder.normal(batch, 3)
+    return lowered(builder.model(), x), x
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("function", ["relu", "hardtanh", "tanh", "elu"])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_a_non_finite_input_spoils_its_own_sample_only(strategy, function, bad):
-    builder = mlp(3, (8, 8), function, 2)
-    program, x = builder.program(), builder.normal(6, 3)
-    clean = program.run(x, builder.tensors, strategy, 2, trace=True)
+    fused, x = small(function)
+    clean = run(fused, strategy, x)
     x[4, 1] = bad
     others = torch.arange(6) != 4
-    spoiled = program.run(x, builder.tensors, strategy, 2, trace=True)
-    for got, want in zip(spoiled, clean, strict=True):
-        assert got[4].isnan().all() and torch.equal(got[others], want[others])
+    spoiled = run(fused, strategy, x)
+    assert all(term[4].isnan().all() for term in spoiled[:3])
+    assert all(torch.equal(a[others], b[others]) for a, b in zip(spoiled, clean, strict=True))
 
 
-@pytest.mark.parametrize("name", DENSE_FUNCTIONS)
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_nan_bias_reaches_the_terms(name, target):
-    program = DenseProgram(2, [Instruction("affine", 2, (0,), (-1, 0)), Instruction(name, 2, (1,))])
-    terms = program.run(torch.ones(1, 2), [torch.tensor([0, torch.nan])], "jets", 2, trace=True)
-    assert all(term.isnan().all() for term in terms)
+    x, bias = torch.ones(1, 2), torch.tensor([0, torch.nan])
+    terms = run(lowered(lambda x: FUNCTIONS[name](x + bias), x), "jets", x)
+    assert all(term.isnan().all() for term in terms[:3])
 
 
-def test_a_relu_network_pays_nothing_for_order_two():
-    builder = mlp(5, (16, 16), "relu", 3)
-    program = builder.program()
-    assert not program.curved
-    for strategy in STRATEGIES:
-        assert not program.run(builder.normal(4, 5), builder.tensors, strategy, 2)[1].any()
-        first, second = (program.seconds(strategy, order, 32, torch.float32) for order in (1, 2))
-        assert first == second
-
-
-def test_weights_are_read_on_every_call():
-    builder = mlp(3, (8,), "tanh", 2)
-    program, x = builder.program(), builder.normal(4, 3)
-    program.run(x, builder.tensors, "sweep", 2)
-    for tensor in builder.tensors:
-        tensor.mul_(1.5)
-    want = _dense_twin.terms(program, x, builder.tensors)
-    assert_close(program.run(x, builder.tensors, "sweep", 2, trace=True), want, torch.float32)
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_relu_network_pays_nothing_for_order_two(strategy):
+    fused, x = small("relu")
+    assert not run(fused, strategy, x)[1].any()
+    first, second = (best_schedule(fused.step_list(strategy, order), 32, 1) for order in (1, 2))
+    assert first.seconds == second.seconds
 
 
 def test_an_empty_batch():
-    builder = mlp(3, (8,), "tanh", 2)
-    terms = builder.program().run(torch.empty(0, 3), builder.tensors, "jets", 2, trace=True)
-    assert [term.shape for term in terms] == [(0, 2, 2), (0, 2, 2), (0, 2)]
+    fused, x = small()
+    assert [t.shape for t in run(fused, "jets", x[:0])] == [(0, 2, 2), (0, 2, 2), (0, 2), (0, 2)]
 
 
 def test_the_workspace_is_bounded_in_batch_and_yields_to_a_limit():
-    size = functools.partial(mlp(6, (64, 64), "tanh", 4).program().workspace_bytes, "sweep", 2)
-    free = size(4096, torch.float32)
-    assert size(409600, torch.float32) <= 2 * free
-    assert size(4096, torch.float32, free // 2) <= free // 2
+    step_list = lowered(mlp(6, (64, 64), "tanh", 4).model(), torch.ones(1, 6)).step_list("sweep", 2)
+    free = best_schedule(step_list, 4096, 2).workspace_bytes
+    assert best_schedule(step_list, 409600, 2).workspace_bytes <= 2 * free
+    assert best_schedule(step_list, 4096, 2, free // 2).workspace_bytes <= free // 2
 
 
-def test_copies_and_threads_give_the_same_bits(monkeypatch):
+def before_each_native_call(monkeypatch, action):
+    native = _native.launch
+
+    def spy(kernel, *args):
+        if kernel in ("fused_f32", "fused_f64"):
+            action()
+        return native(kernel, *args)
+
+    monkeypatch.setattr(_native, "launch", spy)
+
+
+def test_no_native_call_is_estimated_to_keep_ctrl_c_waiting():
+    step_list = lowered(mlp(9, (256, 256), "tanh", 9).model(), torch.ones(1, 9)).step_list(
+        "jets", 2
+    )
+    for schedule in schedules(step_list, 2**20, 2):
+        assert 0.1 < schedule.seconds * schedule.samples_per_call / 2**20 < 0.201
+    assert all(schedule.samples_per_call >= 32 for schedule in schedules(step_list, 32, 2))
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_run_cut_into_many_native_calls_gives_the_same_bits(strategy, target, monkeypatch):
+    (fused, x), calls = small(batch=71), []
+    whole = list(schedules(fused.step_list(strategy, 2), len(x), 2))
+    monkeypatch.setattr(scheduler, "_LONGEST_CALL_SECONDS", 0)
+    before_each_native_call(monkeypatch, lambda: calls.append(1))
+    for one, cut in zip(whole, schedules(fused.step_list(strategy, 2), len(x), 2), strict=True):
+        calls.clear()
+        want = run(fused, strategy, x, schedule=one)
+        assert len(calls) == 1
+        assert all(map(torch.equal, run(fused, strategy, x, schedule=cut), want))
+        assert len(calls) >= 4
+
+
+def test_weights_are_read_on_every_call():
+    model, x = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 2)), torch.randn(4, 3)
+    fused = lowered(model, x)
+    run(fused, "sweep", x)
+    model[0].weight.data.mul_(1.5)
+    model[2].weight.data = torch.randn(8, 2).T
+    got = run(fused, "sweep", x)
+    assert_close(got, oracle(model.double(), x), torch.float32)
+
+
+@pytest.mark.parametrize("contiguous", [True, False])
+def test_tensors_that_are_rebound_during_a_run_keep_their_memory(contiguous, monkeypatch):
+    """The native call releases the GIL, so another thread can do this at that very moment."""
+    model, x = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 2)), torch.randn(4, 3)
+    if not contiguous:
+        model[2].weight.data = torch.randn(8, 2).T
+    fused, scale = lowered(model, x), torch.rand(3)
+    schedule = best_schedule(fused.step_list("sweep", 2), len(x), 1)
+    want = launch(schedule, x, fused.tensors([x]), scale, True)
+
+    def rebind():
+        for tensor in (x, scale, *model.parameters()):
+            memory = weakref.ref(tensor.untyped_storage())
+            tensor.data = torch.empty(0)
+            assert memory() is not None
+
+    before_each_native_call(monkeypatch, rebind)
+    assert all(map(torch.equal, launch(schedule, x, fused.tensors([x]), scale, True), want))
+
+
+def test_threads_give_the_same_bits(monkeypatch):
     monkeypatch.undo()
-    builder, x, _, _ = random_case(3)
-    program = builder.program()
-    programs = [program, copy.deepcopy(program), pickle.loads(pickle.dumps(program))] * 4
+    model, x = random_network(3).model(), random_case(3).arguments[torch.float32][0]
+    fused = lowered(model, x)
     with ThreadPoolExecutor(3) as pool:
-        grams = list(pool.map(lambda one: one.run(x, builder.tensors, "sweep", 2)[1], programs))
+        grams = list(pool.map(lambda _: run(fused, "sweep", x)[1], range(12)))
     assert all(torch.equal(gram, grams[0]) for gram in grams)
 
 
-@pytest.mark.parametrize(
-    ("instruction", "message"),
-    [
-        (Instruction("erf", 3, (0,)), "is not one of"),
-        (Instruction("tanh", 3, (1,)), "must read registers"),
-        (Instruction("tanh", 4, (0,)), "must have size 3"),
-        (Instruction("add", 3, (0,)), "takes 2 sources"),
-        (Instruction("linear", 3, (0,), (-1,)), "tensors"),
-        (Instruction("gather", 1, (0,), index=(3,)), "must index"),
-        (Instruction("linear", 3, (0,), (0, 0)), "read both as"),
-    ],
-)
-def test_malformed_programs_are_refused(instruction, message):
-    with pytest.raises(ValueError, match=message):
-        DenseProgram(3, [instruction])
+FORKS = """
+import os, signal, threading, torch, spatialvar_cuda as sv
+from torch import nn
+
+torch.set_num_threads(2)
+model = nn.Sequential(nn.Linear(8, 16), nn.ELU(), nn.Linear(16, 8))
+x, done = torch.randn(256, 8), threading.Event()
+want = sv.curvature(model, x).hessian_gram
+
+def serve():
+    while not done.is_set():
+        sv.curvature(model, x)
+
+threading.Thread(target=serve).start()
+statuses = []
+for _ in range(3):
+    if not (child := os.fork()):
+        signal.alarm(20)
+        os._exit(not torch.equal(sv.curvature(model, x).hessian_gram, want))
+    statuses.append(os.waitpid(child, 0)[1])
+    statuses.append(not torch.equal(sv.curvature(model, x).hessian_gram, want))
+done.set()
+assert not any(statuses), statuses
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_can_run_on_threads_while_its_parent_serves():
+    result = subprocess.run([sys.executable, "-c", FORKS], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 def test_wrong_arguments_are_refused():
-    run = DenseProgram(3, [Instruction("linear", 2, (0,), (0,))]).run
     x, weight = torch.ones(4, 3), torch.ones(2, 3)
+    schedule = best_schedule(lowered(lambda x: F.linear(x, weight), x).step_list("jets", 2), 4, 1)
+    freed = weight.clone()
+    freed.untyped_storage().resize_(0)
     for error, message, arguments in [
-        (ValueError, "shape", (x[:, :2], [weight], "jets", 2)),
-        (ValueError, "shape", (x, [weight.T], "jets", 2)),
-        (TypeError, "dtype", (x, [weight.double()], "jets", 2)),
-        (ValueError, "on cpu", (x, [weight.to("meta")], "jets", 2)),
-        (TypeError, "float32 or float64", (x.half(), [weight], "jets", 2)),
-        (ValueError, "reads 1 tensors", (x, [], "jets", 2)),
-        (ValueError, "strategy", (x, [weight], "sketch", 2)),
-        (ValueError, "order", (x, [weight], "jets", 3)),
+        (ValueError, "shape", (x[:, :2], [weight])),
+        (ValueError, "shape", (x, [weight.T])),
+        (TypeError, "dtype", (x, [weight.double()])),
+        (ValueError, "on cpu", (x, [weight.to("meta")])),
+        (ValueError, "in memory", (x, [freed])),
+        (TypeError, "dtype", (x.half(), [weight])),
+        (ValueError, "longer", (x, [])),
+        (ValueError, "scale must have shape", (x, [weight], torch.ones(4))),
+        (ValueError, "output must have shape", (x, [weight], None, False, torch.ones(3, 2))),
+        (ValueError, "contiguous", (x, [weight], None, False, torch.ones(2, 4).T)),
+        (TypeError, "output must have dtype", (x, [weight], None, False, torch.ones(4, 2).half())),
     ]:
         with pytest.raises(error, match=message):
-            run(*arguments)
+            launch(schedule, *arguments)
+    for misfit in (schedule._replace(workspace_bytes=64), schedule._replace(samples=32)):
+        with pytest.raises(ValueError, match="schedule"):
+            launch(misfit, x, [weight])
+
+
+def test_weights_made_in_inference_mode_are_served():
+    with torch.inference_mode():
+        model, x = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 2)), torch.randn(4, 3)
+    assert "fused" in sv.explain(model, x).reasons[0]
+    assert sv.curvature(model, x).hessian_gram.isfinite().all()

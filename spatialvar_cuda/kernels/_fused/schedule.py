@@ -1,10 +1,14 @@
-"""Chooses the tile and the threads for a dense plan, by estimating the time of each choice."""
+"""Chooses the tile and the threads for a step list, by estimating the time of each choice."""
 
+import math
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from .. import _native
-from .plan import Arena, Hessian, Op, Plan
+from .packing import Hessian, StepList
+from .steps import Arena, Op
+from .tensors import CPU
 
 # Cycles for each unit of work. A least-squares fit to 373 timings of random networks on one core of
 # an AMD EPYC with AVX2; four in five were within 8%.
@@ -35,64 +39,74 @@ _CALL_SECONDS = 1.5e-5
 _FORK_CYCLES = 10_000
 _BARRIER_CYCLES = 4_000
 _CACHE_BYTES = 8 << 20
+_LONGEST_CALL_SECONDS = 0.2  # Python sees Ctrl-C only between native calls.
 
 
 class Schedule(NamedTuple):
-    """Tiles of ``samples``, taken by ``threads`` one each, or all ``together``."""
+    """Tiles of ``samples``, taken by ``threads`` one each, or all ``together``.
+
+    The workspace does not grow with the batch past one tile per thread.
+    """
 
     seconds: float
     workspace_bytes: int
     samples: int
     threads: int
     together: bool
+    samples_per_call: int
+    steps: StepList
 
 
-def schedules(
-    plan: Plan, address: int, batch: int, threads: int, kernels: _native.Kernels, suffix: str
-) -> list[Schedule]:
-    """Every sensible way to run the plan, whose packed form is at ``address``."""
-    width = kernels["dense_vector_bytes"](1, 0, 0, ()) // {"f32": 4, "f64": 8}[suffix]
-    measure = kernels[f"dense_workspace_{suffix}"]
-    found = []
+def best_schedule(
+    steps: StepList, batch: int, threads: int, memory_limit: float = math.inf
+) -> Schedule:
+    """The quickest whose workspace fits in ``memory_limit`` bytes, or else the smallest."""
+    found = list(schedules(steps, batch, threads))
+    fitting = [one for one in found if one.workspace_bytes <= memory_limit]
+    return min(fitting) if fitting else min(found, key=lambda one: one.workspace_bytes)
+
+
+def schedules(steps: StepList, batch: int, threads: int) -> Iterator[Schedule]:
+    """Every sensible way to run a batch of one sample or more."""
+    width = _native.launch("fused_vector_bytes", CPU) // steps.dtype.itemsize
+    suffix = _native.SUFFIX[steps.dtype]
+    measure = partial(_native.launch, f"fused_workspace_{suffix}", CPU, steps.address)
     for samples in (1, 2, 4, 8, 16):
         if samples > width or samples >= 2 * batch:
             break
         tiles = -(-batch // samples)
-        spill = max(1.0, measure(1, 0, 0, (address, samples, 1, False)) / _CACHE_BYTES) ** 0.25
-        costs = [(kind, spill * _CYCLES[kind] * k) for kind, k in _work(plan, samples, width)]
-        tile = sum(cost for _, cost in costs)
-        apart = min(threads, tiles)
-        choices: dict[tuple[int, bool], float] = {(1, False): tiles * tile}
-        if apart > 1:
-            choices[apart, False] = -(-tiles // apart) * tile + _FORK_CYCLES
+        spill = max(1.0, measure(samples, 1, False) / _CACHE_BYTES) ** 0.25
+        costs = [(kind, spill * _CYCLES[kind] * k) for kind, k in _work(steps, samples, width)]
+        alone = sum(cost for _, cost in costs)
+        teams = {(1, False): alone, (min(threads, tiles), False): alone}  # cycles for a tile
         if threads > 1:
             # Rows that pass from core to core slow a matrix product less than the other steps.
             slowed = sum(cost * (1.4 if kind in _PRODUCT else 2.8) for kind, cost in costs)
-            shared = slowed / threads + _BARRIER_CYCLES * len(plan.steps)
-            choices[threads, True] = tiles * shared + _FORK_CYCLES
-        for team, cycles in choices.items():
-            size = measure(1, 0, 0, (address, samples, *team))
-            found.append(
-                Schedule(_CALL_SECONDS + cycles / _CYCLES_PER_SECOND, size, samples, *team)
-            )
-    return found
+            teams[threads, True] = slowed / threads + _BARRIER_CYCLES * len(steps.steps)
+        for (team, together), tile in teams.items():
+            at_once = 1 if together else team
+            cycles = -(-tiles // at_once) * tile + (_FORK_CYCLES if team > 1 else 0)
+            seconds = _CALL_SECONDS + cycles / _CYCLES_PER_SECOND
+            rounds = max(1, int(_LONGEST_CALL_SECONDS * _CYCLES_PER_SECOND / tile))
+            size, per_call = measure(samples, team, together), rounds * at_once * samples
+            yield Schedule(seconds, size, samples, team, together, per_call, steps)
 
 
-def _work(plan: Plan, samples: int, width: int) -> Iterator[tuple[str, float]]:
+def _work(steps: StepList, samples: int, width: int) -> Iterator[tuple[str, float]]:
     """How much of each kind of work in ``_CYCLES`` one tile takes."""
 
     def vectors(lanes: int) -> int:
         return -(-lanes * samples // width)
 
-    m, n = plan.inputs, plan.outputs
-    pairs = 0 if plan.hessian is Hessian.ZERO else sum(map(vectors, range(1, m + 1)))
-    for step in plan.steps:
+    m, n = steps.inputs, steps.outputs
+    pairs = 0 if steps.hessian is Hessian.ZERO else sum(map(vectors, range(1, m + 1)))
+    for step in steps.steps:
         rows = max(block.size for block in step.blocks)
-        row = vectors(n if step.out.arena is Arena.COTANGENTS else plan.jet_lanes)
+        row = vectors(n if step.out.arena is Arena.COTANGENTS else steps.jet_lanes)
         yield "step", 1
         match step.op:
             case Op.LINEAR | Op.TRANSPOSE:
-                active = vectors(step.integers[2]) if step.op is Op.LINEAR else row
+                active = vectors(steps.lanes(step.a)) if step.op is Op.LINEAR else row
                 weights = step.out.size * step.a.size
                 yield "multiply_add", weights * active
                 yield "weight" if step.op is Op.LINEAR else "transposed_weight", weights
@@ -101,7 +115,7 @@ def _work(plan: Plan, samples: int, width: int) -> Iterator[tuple[str, float]]:
                 yield "function", rows * samples / width * (step.op is Op.ACTIVATE)
                 yield "jet_row", rows
                 yield "jet_vector", rows * row
-                yield "jet_pair", rows * pairs * (plan.hessian is Hessian.IN_JETS)
+                yield "jet_pair", rows * pairs * (steps.hessian is Hessian.IN_JETS)
             case Op.CONTRACT:
                 # The three cases of `contract` in csrc/fused/contract.h.
                 terms, outputs, length = rows, n, pairs

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._common.torch_private import below_autograd
+from ...kernels._fused.launch import launch
 from .._options import DEFAULT_PROBES, Options
 from ..graph.program import Program, Section
 from . import strategies
@@ -18,27 +19,25 @@ from .terms import Terms, in_chunks
 
 
 def execute(
-    program: Program, plan: Plan, arguments: list[Any], seed: Seed, options: Options, trace: bool
+    program: Program,
+    plan: Plan,
+    arguments: list[Any],
+    seed: Seed,
+    options: Options,
+    trace: bool,
+    output: Tensor | None = None,
 ) -> Terms:
+    """The terms. ``output``, contiguous ``(B, n)`` of ``program.dtype``, receives the values."""
+    x = arguments[0]
     if plan.fused is not None:
-        return _run_fused(plan, arguments, seed, options, trace)
+        fused, schedule = plan.fused
+        rows = x if x.ndim == 2 else x.reshape(len(x), seed.size)
+        return Terms(*launch(schedule, rows, fused.tensors(arguments), seed.scale, trace, output))
     tensors = program.tensors(arguments)
     # Even under no_grad, autograd's bookkeeping is a good part of the time of a small op.
     needed = torch.is_grad_enabled() or program.section.uses_autograd
     with nullcontext() if needed else below_autograd():
-        return run_passes(program, plan, tensors, len(arguments[0]), seed, options, trace)
-
-
-def _run_fused(
-    plan: Plan, arguments: list[Any], seed: Seed, options: Options, trace: bool
-) -> Terms:
-    assert plan.fused is not None
-    x = arguments[0]
-    x = x if x.ndim == 2 else x.reshape(len(x), seed.size)
-    room = options.memory_limit - plan.fused.context_bytes(x.shape[0], x.itemsize)
-    tensors, limit = plan.fused.tensors(arguments), int(min(room, 2**62))
-    run = plan.fused.program.run
-    return Terms(*run(x, tensors, plan.strategy, options.order, seed.scale, trace, limit))
+        return run_passes(program, plan, tensors, len(x), seed, options, trace, output)
 
 
 def run_passes(
@@ -49,17 +48,22 @@ def run_passes(
     seed: Seed,
     options: Options,
     trace: bool,
+    output: Tensor | None = None,
 ) -> Terms:
     """Run the plan chunk by chunk, or at once if ``batch`` is None for a symbolic size."""
     curved = options.order == 2 and bool(program.section.curved)
     if plan.section is not program.section:
         seed = _seed_at_neck(program, plan.section, tensors, seed)
 
-    def compute(scale: Tensor | None, factor: Tensor | None, *tensors: Tensor) -> Terms:
-        output, states = program.evaluate(tensors)
+    def compute(
+        into: Tensor | None, scale: Tensor | None, factor: Tensor | None, *tensors: Tensor
+    ) -> Terms:
+        values, states = program.evaluate(tensors)
+        if into is not None:
+            into.copy_(values.detach())
         start = Seed(seed.size, scale, factor)
         chunk = strategies.Chunk(
-            plan.section, states, output, start, options.backend, curved, trace, plan.groups
+            plan.section, states, values, start, options.backend, curved, trace, plan.groups
         )
         if plan.strategy == "sketch":
             return strategies.sketch(chunk, options.probes or DEFAULT_PROBES)
@@ -68,13 +72,14 @@ def run_passes(
         return strategies.jets(chunk) if plan.strategy == "jets" else strategies.sweep(chunk)
 
     if batch is None or plan.rows >= batch:
-        return compute(seed.scale, seed.factor, *tensors)
+        return compute(output, seed.scale, seed.factor, *tensors)
 
     def chunk(rows: slice) -> Terms:
         inputs: Any = seed.scale, seed.rows(rows).factor, *program.rows(tensors, rows)
+        into = None if output is None else output[rows]
         if torch.is_grad_enabled():
-            return Terms(*_Recomputed.apply(compute, *inputs))
-        return compute(*inputs)
+            return Terms(*_Recomputed.apply(compute, into, *inputs))
+        return compute(into, *inputs)
 
     return in_chunks(chunk, batch, plan.rows)
 
@@ -94,17 +99,17 @@ class _Recomputed(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, compute: Callable[..., Terms], *inputs: Tensor | None) -> Any:
+    def forward(ctx: Any, compute: Callable[..., Terms], into: Any, *inputs: Tensor | None) -> Any:
         ctx.compute = compute
         ctx.device = inputs[-1].device  # type: ignore[union-attr]
         ctx.random = _generator(ctx.device).get_state()  # the sketch must draw the same signs
         ctx.save_for_backward(*inputs)
-        return tuple(compute(*inputs))
+        return tuple(compute(into, *inputs))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> Sequence[Tensor | None]:
-        wanted = ctx.needs_input_grad[1:]
+        wanted = ctx.needs_input_grad[2:]
         pairs = zip(ctx.saved_tensors, wanted, strict=True)
         inputs = [
             tensor.detach().requires_grad_() if needed else tensor for tensor, needed in pairs
@@ -113,7 +118,7 @@ class _Recomputed(torch.autograd.Function):
         state = generator.get_state()
         generator.set_state(ctx.random)
         with torch.enable_grad(), torch.autocast(ctx.device.type, enabled=False):
-            terms = zip(ctx.compute(*inputs), grads, strict=True)
+            terms = zip(ctx.compute(None, *inputs), grads, strict=True)
             used = [
                 (term * grad).sum()
                 for term, grad in terms
@@ -121,10 +126,10 @@ class _Recomputed(torch.autograd.Function):
             ]
         generator.set_state(state)
         if not used:
-            return [None] * (1 + len(inputs))
+            return [None] * (2 + len(inputs))
         moving = [tensor for tensor, needed in zip(inputs, wanted, strict=True) if needed]
         found = iter(torch.autograd.grad(used, moving, allow_unused=True))
-        return None, *(next(found) if needed else None for needed in wanted)
+        return None, None, *(next(found) if needed else None for needed in wanted)
 
 
 def _generator(device: torch.device) -> torch.Generator:

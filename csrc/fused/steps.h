@@ -1,5 +1,5 @@
-// What Python hands to the dense kernel: a list of steps over blocks of scratch memory.
-// spatialvar_cuda/kernels/_fused/plan.py packs these structs, field for field.
+// What Python hands to the fused kernel: a list of steps over blocks of scratch memory.
+// spatialvar_cuda/kernels/_fused/packing.py packs these structs, field for field.
 #pragma once
 
 #include <cstdint>
@@ -8,14 +8,14 @@ namespace sv {
 
 using Index = int64_t;
 
-namespace dense_plan {
+namespace fused_steps {
 
 constexpr Index kAbsent = -1;
 
 // A block has one row per feature, and a row is [lane][sample of the tile].
 enum class Arena : Index {
   kZeros,       // An absent operand.
-  kJets,        // Lanes: the value, then m tangents, then the pairs a <= b, as far as planned.
+  kJets,        // Lanes: the value, then m tangents, then the pairs a <= b, as far as needed.
   kCotangents,  // One lane per output.
   kTables,      // One lane, and three planes of rows: f', f'' and f.
 };
@@ -42,7 +42,7 @@ enum class Op : Index {
   kRoute,      // + rows of a, moved by routes[first : first + second]
   kContract,   //   adds to the Hessian: cotangent a, jet b, and the table or other factor c
   kJacobian,   //   writes the Gram of a jet's tangents, or of the input's cotangent
-  kFinish,     //   writes the Hessian's Gram and trace, given the output a
+  kFinish,     //   writes the Hessian's Gram and trace, and the values of the output a
 };
 
 enum class Function : Index {
@@ -73,7 +73,7 @@ struct Route {
 // Where the Hessian is when the last step runs.
 enum class Hessian : Index { kZero, kInJets, kContracted };
 
-struct Plan {
+struct StepList {
   Index inputs, outputs, jet_lanes;
   Hessian hessian;
   Index jet_rows, cotangent_rows, table_rows;
@@ -94,5 +94,5 @@ struct Strided {
   Index row_stride, column_stride;
 };
 
-}  // namespace dense_plan
+}  // namespace fused_steps
 }  // namespace sv
