@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations, combinations_with_replacement
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,20 +52,21 @@ class Chunk:
 
 def jets(chunk: Chunk) -> Terms:
     """Push first- and second-order lanes forward together."""
-    slopes = []
-
-    def hessians(seeds: Tensor, pairs: Tensor | None) -> Tensor:
-        slope, bend = push_jets(chunk.section, chunk.states, seeds, pairs, chunk.backend)
-        slopes.append(slope)
-        return bend  # type: ignore[return-value]
-
+    push = partial(push_jets, chunk.section, chunk.states, backend=chunk.backend)
     if not chunk.curved:
         lanes = torch.arange(chunk.seed.size, device=chunk.output.device)
-        for group in lanes.tensor_split(-(-chunk.groups // 2)):
-            hessians(chunk.seeds(group), None)
-        return Terms.flat(chunk.gram(torch.cat(slopes, 2)), chunk.trace)
+        groups = lanes.tensor_split(-(-chunk.groups // 2))
+        jacobian = torch.cat([push(chunk.seeds(group), None)[0] for group in groups], 2)
+        return Terms.flat(chunk.gram(jacobian), chunk.trace)
+    slopes: Any = None  # of the last set of lanes, which is all of them unless they are cut
+
+    def hessians(seeds: Tensor, pairs: Tensor) -> Tensor:
+        nonlocal slopes
+        slopes, bends = push(seeds, pairs)
+        return bends  # type: ignore[return-value]
+
     second = _hessian_terms(chunk, hessians)
-    return Terms(chunk.gram(slopes[0]) if len(slopes) == 1 else chunk.reverse()[0], *second)
+    return Terms(chunk.gram(slopes) if chunk.groups <= 2 else chunk.reverse()[0], *second)
 
 
 def sweep(chunk: Chunk) -> Terms:

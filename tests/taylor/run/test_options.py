@@ -1,14 +1,25 @@
 """``at``, context, ``order``, ``input_covariance``, ``differentiable``, the sketch and memory."""
 
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+
 import pytest
 import torch
 from taylor_blocks import BLOCKS, WIDTH, mlp, shaken, stage
 from taylor_oracle import assert_terms, derivatives, every_plan, grams, oracle
 from torch import nn
+from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 import spatialvar_cuda as sv
+from spatialvar_cuda.kernels._fused.launch import release_workspace
 from spatialvar_cuda.taylor import Options, taylor_terms
+from spatialvar_cuda.taylor.capture.problem import Problem
+from spatialvar_cuda.taylor.capture.record import record
+from spatialvar_cuda.taylor.run.execute import execute
+from spatialvar_cuda.taylor.run.planner import Job, candidates
+from spatialvar_cuda.taylor.run.seed import Seed
 
 pytestmark = pytest.mark.filterwarnings("error:spatialvar_cuda is using its exact but slow path")
 every_strategy = pytest.mark.parametrize("strategy", ["auto", "jets", "sweep", "autodiff"])
@@ -219,20 +230,65 @@ def test_the_sketch_is_unbiased_and_its_error_falls_as_the_root_of_probes():
     assert max(errors) < 1.3 * min(errors)
 
 
+def peak_bytes(function):
+    """The most that torch's allocator held at once during a call, beside the results."""
+    release_workspace()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        results = function()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return max(accumulate(changes)) - sum(result.nbytes for result in results)
+
+
 @pytest.mark.parametrize("strategy", ["jets", "sweep", "autodiff"])
-def test_chunks_of_samples_and_lanes_give_the_same_terms(strategy):
+def test_chunks_of_samples_and_lanes_give_the_same_terms_within_the_limit(strategy):
     model = nn.Sequential(nn.Conv1d(1, 4, 3), nn.GELU(), nn.Flatten(), mlp(88, 20)).double()
     x = rows(3, 1, 24)
     want = sv.curvature(model, x, strategy="autodiff")
-    limit, reasons = sv.explain(model, x, strategy=strategy).memory, ""
+    limit, reasons, calls = sv.explain(model, x, strategy=strategy).memory, "", {}
     with pytest.raises(ValueError, match="memory_limit"):
         while True:
             limit *= 0.6
-            explanation = sv.explain(model, x, strategy=strategy, memory_limit=limit)
-            assert explanation.memory <= limit
-            reasons += str(explanation)
-            assert_terms(sv.curvature(model, x, strategy=strategy, memory_limit=limit), want)
+            reasons += str(sv.explain(model, x, strategy=strategy, memory_limit=limit))
+            calls[limit] = partial(sv.curvature, model, x, strategy=strategy, memory_limit=limit)
+            assert_terms(calls[limit](), want)
     assert ("1 samples" if strategy == "autodiff" else "groups") in reasons
+    for limit in (max(calls), min(calls)):
+        assert peak_bytes(calls[limit]) <= limit
+
+
+@pytest.mark.parametrize(
+    ("strategy", "backend"),
+    [(s, b) for s in ("jets", "sweep") for b in ("auto", "torch")] + [("autodiff", "auto")],
+)
+def test_a_batch_is_cut_to_less_memory_than_it_would_take(strategy, backend):
+    model, x, options = mlp(8, 2), rows(128, 8), {"strategy": strategy, "backend": backend}
+    call = partial(sv.curvature, model, x, **options)
+    want = call()
+    limit = peak_bytes(call) * 0.7
+    assert peak_bytes(partial(call, memory_limit=limit)) <= limit
+    assert_terms(call(memory_limit=limit), want)
+    fused = "fused" in sv.explain(model, x, memory_limit=limit, **options).reasons[0]
+    assert fused == (backend == "auto" and strategy != "autodiff")
+
+
+@pytest.mark.parametrize("graph", [False, True])
+@pytest.mark.parametrize("options", [Options(), Options(order=1), Options("sketch")], ids=str)
+def test_every_plan_can_fill_in_the_models_output(options, graph):
+    model, x = nn.Sequential(mlp(20, 6), nn.Unflatten(1, (2, 3))), rows(7, 20)
+    program, want = record(Problem.of(model, x, (), None)), model(x).detach().flatten(1)
+    plans = list(candidates(program, options, Job(len(x), x.device, 1, True, graph, False)))
+    assert any(plan.fused for plan in plans) == (not graph and options.strategy == "auto")
+    for plan in plans + [replace(plan, rows=2) for plan in plans]:
+        output = torch.full_like(want, torch.nan)
+        with torch.set_grad_enabled(graph):
+            terms = execute(program, plan, [x], Seed(20), options, False, output)
+        torch.testing.assert_close(output, want, rtol=1e-12, atol=1e-12)
+        assert not output.requires_grad
+        if graph:  # Chunks are computed again for the gradient, when the buffer may be in use.
+            output.zero_()
+            terms.jacobian_gram.sum().backward()
+            assert not output.any()
 
 
 def test_a_job_that_cannot_fit_is_refused_with_its_cost_and_the_ways_out():
