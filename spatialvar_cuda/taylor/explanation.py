@@ -47,7 +47,7 @@ def explain_plan(
     program: Program, plan: Plan, options: Options, job: Job, cached: bool
 ) -> Explanation:
     def name(one: Plan) -> str:
-        narrowed = " from the first layer's span" * (one.section is not program.section)
+        narrowed = "" if one.section is program.section else " from the first layer's span"
         return one.strategy + _FORMS[one.form] + narrowed
 
     fitting = [

@@ -300,15 +300,30 @@ def test_weights_are_read_on_every_call():
     assert_close(got, oracle(model.double(), x), torch.float32)
 
 
-@pytest.mark.parametrize("contiguous", [True, False])
-def test_tensors_that_are_rebound_during_a_run_keep_their_memory(contiguous, monkeypatch):
+def test_a_weight_that_changes_within_its_own_memory_is_checked_again():
+    x, weight, gain = torch.randn(4, 4), torch.randn(4, 4), torch.randn(2, 2).T
+
+    def model(x):
+        return (F.linear(x, weight.to(x.dtype)).view(-1, 2, 2) * gain.to(x.dtype)).sin().flatten(1)
+
+    fused = lowered(model, x)
+    for change in (lambda: None, weight.t_, gain.neg_, gain.t_):
+        change()
+        assert_close(run(fused, "jets", x), oracle(model, x), torch.float32)
+    weight.data = weight.data[:2]
+    with pytest.raises(ValueError, match="shape"):
+        run(fused, "jets", x)
+
+
+@pytest.mark.parametrize("warm", [True, False])
+def test_tensors_that_are_rebound_during_a_run_keep_their_memory(warm, monkeypatch):
     """The native call releases the GIL, so another thread can do this at that very moment."""
     model, x = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 2)), torch.randn(4, 3)
-    if not contiguous:
-        model[2].weight.data = torch.randn(8, 2).T
     fused, scale = lowered(model, x), torch.rand(3)
     schedule = best_schedule(fused.step_list("sweep", 2), len(x), 1)
     want = launch(schedule, x, fused.tensors([x]), scale, True)
+    for parameter in () if warm else model.parameters():
+        parameter.data = parameter.data.clone()
 
     def rebind():
         for tensor in (x, scale, *model.parameters()):
@@ -373,7 +388,7 @@ def test_wrong_arguments_are_refused():
         (ValueError, "on cpu", (x, [weight.to("meta")])),
         (ValueError, "in memory", (x, [freed])),
         (TypeError, "dtype", (x.half(), [weight])),
-        (ValueError, "longer", (x, [])),
+        (ValueError, "reads 1 tensors", (x, [])),
         (ValueError, "scale must have shape", (x, [weight], torch.ones(4))),
         (ValueError, "output must have shape", (x, [weight], None, False, torch.ones(3, 2))),
         (ValueError, "contiguous", (x, [weight], None, False, torch.ones(2, 4).T)),
