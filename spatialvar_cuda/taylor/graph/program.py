@@ -1,12 +1,12 @@
 """A recorded model: its nodes in order, and the pass that computes their values."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._common.lazy import cached_property
 from .kinks import kinked, silence
 from .nodes import Curved, Detach, Node, Point, Source
 from .rules.shapes import Rearrange
