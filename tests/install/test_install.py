@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-KEPT_SOURCES = {"module.cpp", "jet_cpu.cpp", "taylor_kernels.cu"}
+KEPT_SOURCES = {"module.cpp", "jet_cpu.cpp", "jet.cu"}
 
 USE_ONE_KERNEL = """
 import torch
