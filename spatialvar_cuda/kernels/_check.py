@@ -16,6 +16,7 @@ from torch import Tensor
 from ._backend import Backend
 
 TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-10}
+NATIVE_AND_TRITON: tuple[Backend, ...] = ("native", "triton")
 
 
 class Check(NamedTuple):
@@ -24,6 +25,16 @@ class Check(NamedTuple):
     name: str
     run: Callable[[Backend], Sequence[Tensor]]
     backends: tuple[Backend, ...] = ("native",)
+
+
+def drawer(device: torch.device, dtype: torch.dtype) -> Callable[..., list[Tensor]]:
+    """A seeded function that draws a normal tensor for each shape that it is given."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shapes: tuple[int, ...]) -> list[Tensor]:
+        return [torch.randn(s, generator=generator, dtype=dtype).to(device) for s in shapes]
+
+    return draw
 
 
 def all_checks(device: torch.device, dtype: torch.dtype) -> Iterator[Check]:

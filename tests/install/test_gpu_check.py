@@ -63,7 +63,8 @@ def test_the_plan_names_tests_that_exist(tmp_path):
 
 
 def test_the_sanitizers_watch_every_kernel():
-    triton = (ROOT / "spatialvar_cuda/kernels/_triton_kernels.py").read_text()
+    sources = ROOT.glob("spatialvar_cuda/kernels/*/triton_kernels.py")
+    triton = "".join(source.read_text() for source in sources)
     kernels = re.findall(r"@triton.jit.*\ndef ([a-z]\w+)", triton)
     for source in (ROOT / "csrc").rglob("*.cu*"):
         kernels += re.findall(r"(\w+)\(.*\) \{", source.read_text().partition("__global__")[2])[:1]

@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from spatialvar_cuda.kernels import _twins, contraction
+from spatialvar_cuda.kernels import contraction
+from spatialvar_cuda.kernels._contraction import twin
 
 
 def definition(cotangents, weight, left, right):
@@ -86,7 +87,7 @@ def test_nan_weight_reaches_its_sample_alone(runner):
 
 
 def test_twin_works_in_chunks(monkeypatch):
-    monkeypatch.setattr(_twins, "_CONTRACTION_ELEMENTS", 100)
+    monkeypatch.setattr(twin, "_ELEMENTS", 100)
     assert_matches("torch", *operands(3, 4, 2, 37, torch.float64))
 
 

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from spatialvar_cuda.kernels import _taylor_checks, _tiles
+from spatialvar_cuda.kernels import _tiles, _triton_launch
+from spatialvar_cuda.kernels._check import all_checks
 
 ROOT = Path(__file__).parents[2]
 CSRC = ROOT / "csrc"
@@ -64,13 +65,19 @@ def test_cuda_compiles_with_no_warning_and_no_spill(source):
 
 
 def test_the_doctor_runs_every_triton_tile(monkeypatch):
-    launch = pytest.importorskip("spatialvar_cuda.kernels._triton_launch")
+    pytest.importorskip("triton")
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     seen = set()
-    monkeypatch.setattr(launch, "_launch", lambda _, grid, tile, *args, **flags: seen.add(tile))
+
+    def note_tile(kernel, grid, device, args, options):
+        keys = "ROWS", "STEP", "num_warps", "num_stages", "maxnreg"
+        seen.add(tuple(options[key] for key in keys))
+
+    monkeypatch.setattr(_triton_launch, "_start", note_tile)
     for dtype in (torch.float32, torch.float64):
-        for check in _taylor_checks.checks(device, dtype):
-            check.run("triton")
+        for check in all_checks(device, dtype):
+            if "triton" in check.backends:
+                check.run("triton")
     assert seen == TILES
 
 

@@ -17,6 +17,9 @@ from compiler_report import cuobjdump, load_widths, show
 from triton.backends.compiler import GPUTarget
 
 from spatialvar_cuda.kernels import _tiles, _triton_launch
+from spatialvar_cuda.kernels._contraction.triton_kernels import launch_contraction
+from spatialvar_cuda.kernels._gram.triton_kernels import launch_gram, launch_gram_backward
+from spatialvar_cuda.kernels._jet.triton_kernels import launch_jet
 
 
 class NamingDriver:
@@ -35,23 +38,23 @@ class NamingDriver:
 
 def launches(dtype, length):
     """``(name, launch)`` for each tile of each kernel, on rows of this length."""
-    new, run = partial(torch.empty, dtype=dtype), _triton_launch
+    new = partial(torch.empty, dtype=dtype)
     sizes = [tile.rows for tile in _tiles.GRAM]
     for n in [*sizes, 2 * sizes[-1]]:
         out, rest = new(2, n, n), (new(2, n, length), new(2), new(2), new(2, n, n))
-        yield f"assembly n={n}", partial(run.launch_gram, out, rest[0], rest)
-    yield "gram n=32", partial(run.launch_gram, new(2, 32, 32).double(), new(2, 32, length))
+        yield f"assembly n={n}", partial(launch_gram, out, rest[0], rest)
+    yield "gram n=32", partial(launch_gram, new(2, 32, 32).double(), new(2, 32, length))
     for n in (tile.rows for tile in _tiles.GRAM_BACKWARD):
         tensors = new(2, n, n), new(2, n, length), new(2), new(2, n, length), new(2)
-        yield f"gram_backward n={n}", partial(run.launch_gram_backward, *tensors)
+        yield f"gram_backward n={n}", partial(launch_gram_backward, *tensors)
     for n in (tile.rows for tile in _tiles.CONTRACTION):
         left = new(16, 2, length)
         for sides, right in [(1, None), (2, left)]:
             tensors = new(n, 2, length), new(2, length), left, right, new(2, n, 136)
-            yield f"contraction n={n} sides={sides}", partial(run.launch_contraction, *tensors, 1)
+            yield f"contraction n={n} sides={sides}", partial(launch_contraction, *tensors, 1)
     first, second, pairs = new(2, length), new(3, length), torch.triu_indices(2, 2)
     tensors = new(length), new(length), first, second, pairs, first, second
-    yield "jet_activation", partial(run.launch_jet, *tensors)
+    yield "jet_activation", partial(launch_jet, *tensors)
 
 
 def resources(kernel):

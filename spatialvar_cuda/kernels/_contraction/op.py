@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from .. import _native, _tiles, _twins
+from .. import _native, _tiles
 from .._backend import Backend, check_backend, choose_backend
 from .._operands import check_leading, check_like
 from .._ops import define_op, needs_grad, needs_twin
+from . import twin
 
 _CPU_SLICE_UNITS = 2048  # four chunks, so that adding up the slices costs next to nothing
 
@@ -36,7 +37,7 @@ def contraction(
     """
     _check(cotangents, weight, left, right, backend)
     if needs_grad(cotangents, weight, left, right) or needs_twin():
-        return _twins.contraction(cotangents, weight, left, right)
+        return twin.contraction(cotangents, weight, left, right)
     return _op(cotangents, weight, left, right, backend)
 
 
@@ -66,7 +67,7 @@ def _run(
     chosen = choose_backend("contraction", backend, device, dtype).name
     (n, batch, units), m = cotangents.shape, left.shape[0]
     if chosen == "torch" or not (n and batch and units and m):
-        return _twins.contraction(cotangents, weight, left, right).contiguous()
+        return twin.contraction(cotangents, weight, left, right).contiguous()
 
     # With few samples the units are cut into slices, whose sums are added afterwards.
     if chosen == "native" and device.type == "cpu":
@@ -79,7 +80,7 @@ def _run(
     out = cotangents.new_empty(*shape) if slices == 1 else cotangents.new_empty(slices, *shape)
 
     if chosen == "triton":
-        from .._triton_launch import launch_contraction
+        from .triton_kernels import launch_contraction
 
         launch_contraction(cotangents, weight, left, right, out, slices)
     else:

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ..._common.torch_private import applier, is_virtual
-from .. import _twins
 from .._backend import Backend, check_backend
 from .._operands import check_leading, check_like
 from .._ops import needs_grad, needs_twin, transforming
 from . import op as _gram_ops
+from . import twin
 
 
 def gram(rows: Tensor, *, backend: Backend = "auto") -> Tensor:
@@ -93,7 +93,7 @@ def spatial_covariance(
         k3 = k3.expand(batch, n, n)
     if needs_twin():
         check_backend(backend)
-        return _twins.assembly(jacobian, hessian, k1, k2, k3)
+        return twin.assembly(jacobian, hessian, k1, k2, k3)
     if needs_grad(jacobian, hessian, k1, k2, k3):
         apply = _Assembly.apply if is_compiling() else _apply_assembly
         return apply(jacobian, hessian, k1, k2, k3, backend)
@@ -122,7 +122,7 @@ def _gram(rows: Tensor, wide: bool, backend: Backend) -> Tensor:
     """The Gram matrix of ``rows``, whose trailing axes are flattened."""
     if needs_twin():
         check_backend(backend)
-        return _twins.gram(rows).to(torch.float64 if wide else rows.dtype)
+        return twin.gram(rows).to(torch.float64 if wide else rows.dtype)
     if needs_grad(rows):
         return (_Gram.apply if is_compiling() else _apply_gram)(rows, wide, backend)
     return _gram_ops.gram(rows, wide, backend)
@@ -140,7 +140,7 @@ def _term_backward(
     if not (for_rows or for_scale):
         return None, None
     if backend is None:
-        grad_rows, grad_scale = _twins.gram_backward(grad, rows, scale)
+        grad_rows, grad_scale = twin.gram_backward(grad, rows, scale)
     else:
         found = _gram_ops.gram_backward(grad, rows, scale, for_rows, for_scale, backend)
         grad_rows, grad_scale = found[0], found[-1]

@@ -7,11 +7,11 @@ this file's, which is why it avoids views and passes sizes one by one.
 import torch
 from torch import Tensor
 
-from .. import _twins
 from .._backend import Backend, choose_backend
 from .._native import SUFFIX, address, launch
 from .._operands import check_like
 from .._ops import define_op
+from . import twin
 
 CUDA_ROWS = 56  # its float64 sums and staged columns take 40 KB; every GPU gives a block 48
 CPU_ROWS = 512  # bounds each thread's float64 sums at 2 MB
@@ -51,10 +51,10 @@ def _gram(rows: Tensor, wide: bool, backend: str) -> Tensor:
     rows, batch, n, length, strides = _layout(rows)
     chosen = _choose(backend, rows, n, length)
     if chosen == "torch" or not (batch and n and length):
-        return _twins.gram(rows).to(torch.float64 if wide else rows.dtype)
+        return twin.gram(rows).to(torch.float64 if wide else rows.dtype)
     out = rows.new_empty(batch, n, n, dtype=torch.float64) if wide else rows.new_empty(batch, n, n)
     if chosen == "triton":
-        from .._triton_launch import launch_gram
+        from .triton_kernels import launch_gram
 
         launch_gram(out, rows.flatten(2))
     else:
@@ -76,10 +76,10 @@ def _assembly(x: Tensor, y: Tensor, k1: Tensor, k2: Tensor, k3: Tensor, backend:
     y, _, _, y_length, y_strides = _layout(y)
     chosen = _choose(backend, x, n, y_length)
     if chosen == "torch" or not (batch and n and x_length and y_length):
-        return _twins.assembly(x, y, k1, k2, k3).contiguous()
+        return twin.assembly(x, y, k1, k2, k3).contiguous()
     out = x.new_empty(batch, n, n)
     if chosen == "triton":
-        from .._triton_launch import launch_gram
+        from .triton_kernels import launch_gram
 
         launch_gram(out, y.flatten(2), (x.flatten(2), k1, k2, k3))
     else:
@@ -114,12 +114,12 @@ def _gram_backward(
     rows, batch, n, length, _ = _layout(contiguous := rows.contiguous())
     chosen = _choose(backend, rows, n, length)
     if chosen == "torch" or not (batch and n and length):
-        twin_rows, twin_scale = _twins.gram_backward(grad, contiguous, scale)
+        twin_rows, twin_scale = twin.gram_backward(grad, contiguous, scale)
         return [twin_rows.contiguous()] * for_rows + [twin_scale] * for_scale
     grad_rows = rows.new_empty(*contiguous.shape) if for_rows else None
     grad_scale = rows.new_empty(batch) if for_scale else None
     if chosen == "triton":
-        from .._triton_launch import launch_gram_backward
+        from .triton_kernels import launch_gram_backward
 
         launch_gram_backward(grad, rows.flatten(2), scale, grad_rows, grad_scale)
     else:

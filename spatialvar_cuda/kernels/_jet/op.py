@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from .. import _native, _twins
+from .. import _native
 from .._backend import Backend, check_backend, choose_backend
 from .._operands import check_leading, check_like
 from .._ops import define_op, needs_grad, needs_twin
+from . import twin
 
 
 def jet_activation(
@@ -34,7 +35,7 @@ def jet_activation(
     """
     _check(d1, d2, first, second, pairs, backend)
     if needs_grad(d1, d2, first, second) or needs_twin():
-        return _twins.jet_activation(d1, d2, first, second, pairs)
+        return twin.jet_activation(d1, d2, first, second, pairs)
     return _op(d1, d2, first, second, pairs, backend)
 
 
@@ -69,11 +70,11 @@ def _run(
     d2 = None if d2 is None else d2.contiguous()
     second = None if second is None else second.contiguous()
     if chosen == "torch" or not first.numel():
-        return _twins.jet_activation(d1, d2, first, second, pairs)
+        return twin.jet_activation(d1, d2, first, second, pairs)
     (m, size), count = first.shape, pairs.shape[1]
     out_first, out_second = _empty(d1, d2, first, second, pairs)
     if chosen == "triton":
-        from .._triton_launch import launch_jet
+        from .triton_kernels import launch_jet
 
         launch_jet(d1, d2, first, second, pairs, out_first, out_second)
     else:
