@@ -5,10 +5,9 @@
 // result, which for float32 doubles their rate.
 //
 // Short rows are transposed instead, so that vectors run along a row of the result and no lanes
-// need summing. That is done in float64. Small contiguous samples go to gram_small.h.
+// need summing. That is done in float64.
 #include "gram/gram.h"
 
-#include "gram/gram_small.h"
 #include "common/simd.h"
 #include "common/team_cpu.h"
 
@@ -250,13 +249,6 @@ template <class T, class Out>
 void gram_as(const Gram<T>& job) {
   const int64_t pitch = Sums::padded(job.n), length = job.terms[0].length + job.terms[1].length;
   const int64_t work = job.batch * (job.n + 4) * job.n * (length + 16) * sizeof(Out) / 128;
-  if (const SmallGram<T, Out> small{job}; small.suits()) {
-    const int64_t groups = ceil_div(job.batch, small.W);
-    return parallel_ranges(groups, threads_for(groups, work), small.scratch_bytes(),
-                           [&](int64_t begin, int64_t end, void* scratch) {
-      for (int64_t group = begin; group < end; ++group) small.run(group * small.W, scratch);
-    });
-  }
   parallel_ranges(job.batch, threads_for(job.batch, work),
                   pitch * (pitch + 2 * kShortRow + kPitch<double>) * sizeof(double),
                   [&](int64_t begin, int64_t end, void* scratch) {
