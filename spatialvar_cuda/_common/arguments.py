@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -100,32 +100,6 @@ def read_targets(
 def check_group_size(group_size: int, n: int) -> None:
     if not isinstance(group_size, int) or group_size < 1 or n % group_size:
         raise ValueError(f"group_size must be a divisor of n = {n}, got {group_size!r}.")
-
-
-def is_plain(mean: Any, covariance: Any) -> bool:
-    """Whether these are CPU tensors ``(B, n)`` and ``(B, n, n)`` of one real dtype."""
-    if not (type(mean) is type(covariance) is Tensor and mean.ndim == 2):
-        return False
-    batch, n = mean.shape
-    return (
-        n > 0
-        and covariance.shape == (batch, n, n)
-        and covariance.dtype is mean.dtype in _REALS
-        and mean.is_cpu
-        and covariance.is_cpu
-    )
-
-
-def is_plain_pair(mean: Tensor, target: Any) -> bool:
-    """Whether ``target`` is a CPU tensor ``(B, n)`` just like ``mean``, which has been checked."""
-    return (
-        type(target) is Tensor
-        and target.ndim == 2
-        and target.shape == mean.shape
-        and target.dtype is mean.dtype
-        and target.is_cpu
-        and mean.is_cpu
-    )
 
 
 def apply_mask(target: Tensor, mask: Tensor | None) -> Tensor:

@@ -2,15 +2,7 @@
 
 from torch import Tensor
 
-from .._common.arguments import (
-    Reduction,
-    check_group_size,
-    check_reduction,
-    is_plain,
-    is_plain_pair,
-)
-from ..kernels._gaussian.op import evaluate
-from ..kernels._gaussian.twin import Parts
+from .._common.arguments import Reduction, check_group_size, check_reduction
 from .gaussian import Gaussian, as_gaussian
 
 _OPS = {"none": "cmae_rows", "sum": "cmae_sum", "mean": "cmae_mean"}
@@ -40,11 +32,6 @@ def cmae(
             nothing observed is NaN there, and does not count in ``"mean"`` and ``"sum"``.
     """
     check_reduction(reduction)
-    # On a small batch, building a Gaussian would take longer than the kernel.
-    if mask is None and is_plain(mean, covariance) and is_plain_pair(mean, target):
-        check_group_size(group_size, mean.shape[1])
-        parts = Parts(covariance)  # type: ignore[arg-type]
-        return evaluate(_OPS[reduction], mean, target, parts, True, "auto", "target", group_size)[0]
     dist = as_gaussian(mean, covariance)
     check_group_size(group_size, dist.mean.shape[-1])
     moments, target, _ = dist._align("target", dist._targets("target", target, mask))

@@ -13,8 +13,6 @@ from .._common.arguments import (
     as_mean,
     as_real,
     check_group_size,
-    is_plain,
-    is_plain_pair,
     per_row,
     per_target,
     read_targets,
@@ -76,9 +74,8 @@ class Gaussian(Distribution):
         backend: str = "auto",
         validate_args: bool | None = None,
     ) -> None:
-        if not is_plain(mean, covariance):
-            mean = as_mean(mean)
-            covariance = per_row("covariance", covariance, mean, (mean.shape[-1],) * 2)
+        mean = as_mean(mean)
+        covariance = per_row("covariance", covariance, mean, (mean.shape[-1],) * 2)
         self._moments = Moments(mean, Parts(covariance), None, True)
         self._settings: _Settings = (backend, validate_args, None)
         self.extras = extras
@@ -216,12 +213,6 @@ class Gaussian(Distribution):
             mask: True where observed: one flag per target, or ``(B, K)`` for ``K`` equal groups.
                 Whatever ``value`` holds elsewhere is ignored.
         """
-        mean, parts, known, given = self._moments
-        # The loss of every training step, so the usual case skips the broadcasting.
-        if mask is None and known is None and is_plain_pair(mean, value):
-            backend, validate, _ = self._settings
-            check = None if validate is False else "value"
-            return evaluate("log_prob", mean, value, parts, given, backend, check)[0]
         return self._score("log_prob", "value", self._targets("value", value, mask))
 
     def mahalanobis(self, value: Tensor, mask: Tensor | None = None) -> Tensor:
