@@ -11,7 +11,7 @@
 
 namespace sv::SV_TARGET::gaussian {
 
-// As in _gaussian_twin.py.
+// As in kernels/_gaussian/twin.py.
 constexpr double kAsymmetry = 1e-2, kEpsilon = 0x1p-52, kLog2Pi = 1.8378770664093454836;
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 

@@ -9,7 +9,7 @@
 
 namespace sv::SV_TARGET::gaussian {
 
-// The order is that of OPS in _gaussian_launch.py.
+// The order is that of OPS in kernels/_gaussian/launch.py.
 enum Op {
   kLogProb,
   kMahalanobis,
@@ -30,7 +30,6 @@ struct Forward {
   Problem problem;
   int op, group_size;
   Array out, second;  // `second` is the covariance of kCondition
-  int* failed;        // on the host, set if any sample fails; may be null
 
   template <class Team>
   SV_HD void operator()(const Team& team, int64_t item, void* scratch) const {
@@ -52,9 +51,6 @@ struct Forward {
       else if (op == kCholesky) write_factor(g);
       else write_errors(g);
     }
-#ifndef __CUDA_ARCH__
-    if (failed && Tile::any(g.spoil)) __atomic_store_n(failed, 1, __ATOMIC_RELAXED);
-#endif
   }
 
   template <class G>

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._common.torch_private import exporting, in_forward_mode, in_transform, recording
+from .._common.torch_private import exporting, in_forward_mode, in_transform, is_virtual, recording
 
 _LIBRARY = torch.library.Library("spatialvar", "FRAGMENT")
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str})
@@ -31,6 +31,11 @@ def transforming() -> bool:
 def needs_twin() -> bool:
     """As :func:`transforming`, or a program is being exported, to run without this package."""
     return transforming() or exporting()
+
+
+def backward_needs_twin(grad: Tensor) -> bool:
+    """Whether this backward pass is being differentiated or batched, or ``grad`` has no memory."""
+    return torch.is_grad_enabled() or transforming() or (not is_compiling() and is_virtual(grad))
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

@@ -171,6 +171,18 @@ def test_gradients_match_finite_differences(op, r, device):
         assert gradgradcheck(function, inputs, fast_mode=True)
 
 
+def test_a_transform_may_wrap_the_backward_pass_alone():
+    mean, target, parts = example(3, 4, 0, CPU, torch.float64)
+    (out,) = evaluate("log_prob", mean.requires_grad_(), target, parts, True, "native", None)
+
+    def pull_back(weights):
+        return torch.autograd.grad(out, mean, weights, create_graph=True)[0]
+
+    weights = torch.randn_like(out)
+    value, tangent = torch.func.jvp(pull_back, (weights,), (2 * weights,))
+    torch.testing.assert_close(tangent, 2 * value)
+
+
 def test_an_input_computed_from_another_is_counted_once():
     def gradient(backend):
         mean = torch.tensor([[0.3, -0.2]], dtype=torch.float64, requires_grad=True)
@@ -229,3 +241,36 @@ def test_opcheck(op, device, monkeypatch):
         args = (*args, 2, "auto", None)
     report = torch.library.opcheck(getattr(torch.ops.spatialvar, f"gaussian_{op}").default, args)
     assert set(report.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"k1": None}, "must be given together"),
+        ({"hessian_gram": None}, "must be given together"),
+        ({"k2": torch.ones(2)}, r"k2 must have shape \(3,\)"),
+    ],
+)
+def test_an_op_that_is_called_directly_checks_its_arguments(change, message):
+    mean, target, parts = example(3, 4, 2, CPU, torch.float32)
+    parts = parts._replace(**change)
+    with pytest.raises(ValueError, match=message):
+        torch.ops.spatialvar.gaussian_log_prob(mean, target, *parts, False, 1, "native", None)
+
+
+@pytest.mark.parametrize("differentiated", [False, True])
+@pytest.mark.parametrize("op", ["log_prob", "assemble", "condition"])
+def test_compiles_to_one_graph(op, differentiated, device):
+    mean, target, parts = example(3, 4, 2, device, torch.float64)
+    parts.factor.requires_grad_(differentiated)
+
+    def function(mean, target, parts):
+        return evaluate(op, mean, target, parts, False, "auto", None)[-1]
+
+    def with_gradient(function):
+        out = function(mean, target, parts)
+        return out, *(torch.autograd.grad(out.sum(), parts.factor) if differentiated else ())
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(with_gradient(compiled), with_gradient(function))

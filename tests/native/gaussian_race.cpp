@@ -68,10 +68,10 @@ struct Case {
     for (int i = 0; i < n; ++i) target[n + i / 3 * 3] = target[2 * n + i] = kNaN;
     const auto call = [&](auto kernel, auto... rest) {
       const auto term = [&](Values& values) { return given ? nullptr : values.data(); };
-      const int vector = 2 * n + 1, matrix = 2 * n * n + 1;
-      kernel(kBatch, n, r, given, mean.data(), vector, target.data(), vector,
-             given ? first.data() : nullptr, matrix, term(k), 3, term(first), matrix, term(k), 3,
-             term(second), matrix, term(factor), 2 * n * r + 1, rest...);
+      constexpr bool wide = true;
+      kernel(kBatch, n, r, given, mean.data(), n, wide, target.data(), n, wide,
+             given ? first.data() : nullptr, n * n, wide, term(k), 1, wide, term(first), n * n, wide,
+             term(k), 1, wide, term(second), n * n, wide, term(factor), n * r, wide, rest...);
     };
     const int room = kBatch * n * (n + r);
     Values results((2 * (kCmaeMean + 1) + 8) * room);
@@ -81,7 +81,7 @@ struct Case {
     const auto grad = [&](int index, bool wanted) {
       return wanted ? slot(2 * (kCmaeMean + 1) + index) : nullptr;
     };
-    call(backward<Launcher>, k.data(), 3, grad(0, true), grad(1, true), grad(2, given),
+    call(backward<Launcher>, k.data(), 1, true, grad(0, true), grad(1, true), grad(2, given),
          grad(3, !given), grad(4, !given), grad(5, !given), grad(6, !given), grad(7, !given));
     return results;
   }

@@ -1,4 +1,4 @@
-"""Hands tensors to the native Gaussian kernels, whose contract is ``_gaussian_twin``."""
+"""Hands tensors to the native Gaussian kernels. ``forward`` and ``backward`` are as in ``twin``."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._backend import choose_backend
 from .._native import launch, pointer
+from .twin import Parts
 
 # The order is that of `Op` in csrc/gaussian/gaussian.h.
 OPS = (
@@ -22,131 +23,104 @@ OPS = (
     "cmae_sum",
     "cmae_mean",
 )
-_CODES = {op: code for code, op in enumerate(OPS)}
 _TOTALS = ("cmae_sum", "cmae_mean")
-_ABSENT = (0,) * 16
-_FLOAT32, _FLOAT64, _CONTIGUOUS = torch.float32, torch.float64, torch.contiguous_format
 # Float64 numbers of scratch memory per sample: 48 KB of shared memory, which every GPU has, and
 # on CPU a few MB for each thread's tile of samples.
 _CUDA_SCRATCH, _CPU_SCRATCH = 6144, 52000
 
-#: ``(mean, target, *parts)``
-Inputs = Sequence[Any]
 
-
-def is_chosen(backend: str, inputs: Inputs) -> bool:
+def is_chosen(backend: str, mean: Tensor, parts: Parts) -> bool:
     """Whether these kernels are the ones to run."""
-    mean, factor = inputs[0], inputs[7]
-    n = mean.shape[1]
-    r = 0 if factor is None else factor.shape[2]
+    n, r = mean.shape[1], _factor_columns(parts)
     beyond = None
-    if n * (n + (n if n > r else r) + 11) > (_CPU_SCRATCH if mean.is_cpu else _CUDA_SCRATCH):
+    if n * (n + max(n, r) + 11) > (_CPU_SCRATCH if mean.is_cpu else _CUDA_SCRATCH):
         beyond = f"n = {n} with a factor of {r} columns does not fit the kernel's scratch memory"
     choice = choose_backend("gaussian", backend, mean.device, mean.dtype, beyond_native=beyond)
     return choice.name == "native"
 
 
-def empty_results(op: str, mean: Tensor, group_size: int) -> list[Tensor]:
-    # Naming `size` saves torch's argument parser a third of the call.
-    if op in _TOTALS:
-        return [mean.new_empty(size=())]
+def forward(
+    op: str, mean: Tensor, target: Tensor, parts: Parts, whole: bool, group_size: int
+) -> list[Tensor]:
     batch, n = mean.shape
+    if group_size < 1 or n % group_size:
+        raise ValueError(f"group_size must divide n = {n}, got {group_size}.")
+    arguments = _Arguments(mean, target, parts, whole)
+    results = empty_results(op, mean, group_size)
+    # A total needs room for the value of each row, and `condition` has a second result.
+    second = mean.new_empty(batch) if op in _TOTALS else results[-1]
+    arguments.run(
+        "gaussian_forward", OPS.index(op), group_size, results[0].data_ptr(), second.data_ptr()
+    )
+    return results
+
+
+def backward(
+    upstream: Tensor,
+    mean: Tensor,
+    target: Tensor,
+    parts: Parts,
+    whole: bool,
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    arguments = _Arguments(mean, target, parts, whole)
+    arguments.add("upstream", upstream, (mean.shape[0],))
+    grads = empty_gradients((mean, target, *parts), wanted)
+    addresses = (grad.data_ptr() for grad in grads)
+    arguments.run("gaussian_backward", *[next(addresses) if want else 0 for want in wanted])
+    return grads
+
+
+def empty_results(op: str, mean: Tensor, group_size: int) -> list[Tensor]:
+    batch, n = mean.shape
+    if op in _TOTALS:
+        return [mean.new_empty(())]
     if op in ("log_prob", "mahalanobis", "cmae_rows"):
         return [mean.new_empty(batch)]
     if op == "conditional_errors":
         return [mean.new_empty(batch, n // group_size)]
-    matrix = mean.new_empty(size=(batch, n, n), dtype=torch.float64)
+    matrix = mean.new_empty(batch, n, n, dtype=torch.float64)
     return [mean.new_empty(batch, n), matrix] if op == "condition" else [matrix]
 
 
-def empty_gradients(inputs: Inputs, wanted: Sequence[bool]) -> list[Tensor]:
-    return [torch.empty_like(each, memory_format=_CONTIGUOUS) for each in compress(inputs, wanted)]
+def empty_gradients(inputs: Sequence[Any], wanted: Sequence[bool]) -> list[Tensor]:
+    layout = torch.contiguous_format
+    return [torch.empty_like(each, memory_format=layout) for each in compress(inputs, wanted)]
 
 
-class Call:
-    """Inputs as both kernels take them, checked once. The caller keeps the inputs alive."""
-
-    __slots__ = ("device", "strided", "words")
-
-    def __init__(self, inputs: Inputs, whole: bool) -> None:
-        self.device = inputs[0].device
-        self.strided: list[Tensor] = []
-        self.words = _problem(inputs, whole, self.device, self.strided)
-
-    def reads(self, tensors: Inputs) -> bool:
-        """Whether the first few inputs lie where they did, which checkpointing can change."""
-        addresses = self.words[4::2]
-        return [*map(Tensor.data_ptr, compress(tensors, addresses))] == [*filter(None, addresses)]
-
-    def forward(self, op: str, mean: Tensor, group_size: int) -> tuple[list[Tensor], int]:
-        """The op's results, and whether a sample failed. On a GPU that is not known, and 0."""
-        words = self.words
-        if group_size < 1 or words[1] % group_size:
-            raise ValueError(f"group_size must divide n = {words[1]}, got {group_size}.")
-        results = empty_results(op, mean, group_size)
-        second = 0
-        if op == "condition":
-            second = results[1].data_ptr()
-        elif op in _TOTALS and not mean.is_cpu:
-            room = mean.new_empty(words[0])
-            second = room.data_ptr()
-        rest = _CODES[op], group_size, results[0].data_ptr(), second
-        return results, launch("gaussian_forward", self.device, *words, *rest)
-
-    def backward(self, upstream: Tensor, inputs: Inputs, wanted: Sequence[bool]) -> list[Any]:
-        """The gradients of ``log_prob`` for the first few inputs, None where not ``wanted``."""
-        strided: list[Tensor] = []
-        words = self.words
-        weights = _describe("upstream", upstream, (words[0],), 1, self.device, strided)
-        grads: list[Any] = [None] * len(inputs)
-        addresses = [0] * 8
-        for index in compress(range(8), wanted):
-            grads[index] = grad = torch.empty_like(inputs[index], memory_format=_CONTIGUOUS)
-            addresses[index] = grad.data_ptr()
-        launch("gaussian_backward", self.device, *words, *weights, *addresses)
-        return grads
+def _factor_columns(parts: Parts) -> int:
+    return 0 if parts.factor is None else parts.factor.shape[2]
 
 
-def _problem(inputs: Inputs, whole: bool, device: torch.device, strided: list[Tensor]) -> list[int]:
-    """The arguments that both kernels start with. The caller keeps ``strided`` alive.
+class _Arguments:
+    """A kernel's arguments, checked. They start with those of ``SV_GAUSSIAN_PARAMETERS``."""
 
-    That list gets each input that is not contiguous, or the copy that is read in its place.
-    """
-    mean, target, covariance, k1, jacobian, k2, hessian, factor = inputs
-    batch, n = vector = mean.shape
-    matrix = (batch, n, n)
-    words = [batch, n, 0, whole, *_ABSENT]
-    words[4:6] = _describe("mean", mean, vector, n, device, strided)
-    words[6:8] = _describe("target", target, vector, n, device, strided)
-    if covariance is not None:
-        words[8:10] = _describe("covariance", covariance, matrix, n * n, device, strided)
-    if k1 is not None or jacobian is not None:
-        words[10:12] = _describe("k1", k1, (batch,), 1, device, strided)
-        words[12:14] = _describe("jacobian_gram", jacobian, matrix, n * n, device, strided)
-    if k2 is not None or hessian is not None:
-        words[14:16] = _describe("k2", k2, (batch,), 1, device, strided)
-        words[16:18] = _describe("hessian_gram", hessian, matrix, n * n, device, strided)
-    if factor is not None:
-        r = words[2] = factor.shape[2]
-        words[18:20] = _describe("factor", factor, (batch, n, r), n * r, device, strided)
-    return words
+    def __init__(self, mean: Tensor, target: Tensor, parts: Parts, whole: bool) -> None:
+        (batch, n), r = mean.shape, _factor_columns(parts)
+        self.device = mean.device
+        self.values = [batch, n, r, whole]
+        self.copies: list[Tensor] = []  # kept alive until the kernel has been launched
+        self.add("mean", mean, (batch, n))
+        self.add("target", target, (batch, n))
+        self.add("covariance", parts.covariance, (batch, n, n))
+        self.add("k1", parts.k1, (batch,))
+        self.add("jacobian_gram", parts.jacobian_gram, (batch, n, n))
+        self.add("k2", parts.k2, (batch,))
+        self.add("hessian_gram", parts.hessian_gram, (batch, n, n))
+        self.add("factor", parts.factor, (batch, n, r))
 
-
-def _describe(
-    name: str,
-    tensor: Tensor,
-    shape: Sequence[int],
-    stride: int,
-    device: torch.device,
-    strided: list[Tensor],
-) -> tuple[int, int]:
-    """The address and layout of a tensor. ``stride`` is the size of one sample."""
-    if not tensor.is_contiguous():
-        if tensor.ndim == 1 or tensor[0].is_contiguous():
-            stride = tensor.stride(0)
-        else:
+    def add(self, name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
+        """Append its address, its stride between samples and whether it is float64."""
+        if tensor is None:
+            self.values += 0, 0, False
+            return
+        if not (tensor.is_contiguous() or tensor[0].is_contiguous()):
             tensor = tensor.contiguous()
-        strided.append(tensor)
-    if tensor.dtype is _FLOAT64:
-        return pointer(name, tensor, shape, _FLOAT64, device, True), 2 * stride + 1
-    return pointer(name, tensor, shape, _FLOAT32, device, True), 2 * stride
+            self.copies.append(tensor)
+        wide = tensor.dtype is torch.float64
+        dtype = torch.float64 if wide else torch.float32
+        address = pointer(name, tensor, shape, dtype, self.device, strided=True)
+        self.values += address, tensor.stride(0), wide
+
+    def run(self, kernel: str, *rest: int) -> None:
+        launch(kernel, self.device, *self.values, *rest)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..._common.torch_private import applier, is_virtual
+from ..._common.torch_private import applier
 from .._backend import Backend, check_backend
 from .._operands import check_leading, check_like
-from .._ops import needs_grad, needs_twin, transforming
+from .._ops import backward_needs_twin, needs_grad, needs_twin
 from . import op as _gram_ops
 from . import twin
 
@@ -147,14 +147,6 @@ def _term_backward(
     return grad_rows if for_rows else None, grad_scale if for_scale else None
 
 
-def _backward_backend(ctx: Any, grad: Tensor) -> Backend | None:
-    return None if torch.is_grad_enabled() or transforming() or _virtual(grad) else ctx.backend
-
-
-def _virtual(grad: Tensor) -> bool:
-    return not is_compiling() and is_virtual(grad)
-
-
 class _Gram(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, wide: bool, backend: Backend) -> Tensor:
@@ -167,7 +159,7 @@ class _Gram(torch.autograd.Function):
         (rows,) = ctx.saved_tensors
         if grad.dtype != rows.dtype:
             grad = grad.to(rows.dtype)
-        backend = _backward_backend(ctx, grad)
+        backend = None if backward_needs_twin(grad) else ctx.backend
         return _term_backward(grad, rows, None, True, False, backend)[0], None, None
 
 
@@ -190,7 +182,7 @@ class _Assembly(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         jacobian, hessian, k1, k2 = ctx.saved_tensors
         for_j, for_h, for_k1, for_k2, for_k3, _ = ctx.needs_input_grad
-        backend = _backward_backend(ctx, grad)
+        backend = None if backward_needs_twin(grad) else ctx.backend
         grad_j, grad_k1 = _term_backward(grad, jacobian, k1, for_j, for_k1, backend)
         grad_h, grad_k2 = _term_backward(grad, hessian, k2, for_h, for_k2, backend)
         return grad_j, grad_h, grad_k1, grad_k2, grad if for_k3 else None, None
