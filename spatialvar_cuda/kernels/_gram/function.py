@@ -8,9 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from ..._common.torch_private import applier
 from .._backend import Backend, check_backend
 from .._operands import check_leading, check_like
 from .._ops import backward_needs_twin, needs_grad, needs_twin
@@ -95,8 +93,7 @@ def spatial_covariance(
         check_backend(backend)
         return twin.assembly(jacobian, hessian, k1, k2, k3)
     if needs_grad(jacobian, hessian, k1, k2, k3):
-        apply = _Assembly.apply if is_compiling() else _apply_assembly
-        return apply(jacobian, hessian, k1, k2, k3, backend)
+        return _Assembly.apply(jacobian, hessian, k1, k2, k3, backend)
     return _gram_ops.assembly(jacobian, hessian, k1, k2, k3, backend)
 
 
@@ -124,7 +121,7 @@ def _gram(rows: Tensor, wide: bool, backend: Backend) -> Tensor:
         check_backend(backend)
         return twin.gram(rows).to(torch.float64 if wide else rows.dtype)
     if needs_grad(rows):
-        return (_Gram.apply if is_compiling() else _apply_gram)(rows, wide, backend)
+        return _Gram.apply(rows, wide, backend)
     return _gram_ops.gram(rows, wide, backend)
 
 
@@ -157,8 +154,7 @@ class _Gram(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (rows,) = ctx.saved_tensors
-        if grad.dtype != rows.dtype:
-            grad = grad.to(rows.dtype)
+        grad = grad.to(rows.dtype)
         backend = None if backward_needs_twin(grad) else ctx.backend
         return _term_backward(grad, rows, None, True, False, backend)[0], None, None
 
@@ -186,6 +182,3 @@ class _Assembly(torch.autograd.Function):
         grad_j, grad_k1 = _term_backward(grad, jacobian, k1, for_j, for_k1, backend)
         grad_h, grad_k2 = _term_backward(grad, hessian, k2, for_h, for_k2, backend)
         return grad_j, grad_h, grad_k1, grad_k2, grad if for_k3 else None, None
-
-
-_apply_gram, _apply_assembly = applier(_Gram), applier(_Assembly)
