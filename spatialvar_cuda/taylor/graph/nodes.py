@@ -29,10 +29,11 @@ class Level(IntEnum):
     LIVE = 2  # the point of expansion
 
 
-class Units(NamedTuple):
+class OuterProducts(NamedTuple):
     """Curvature as ``H_i = Σ_u cotangents_iu·weight_u·(left_u right_uᵀ + right_u left_uᵀ) / 2``.
 
-    All four broadcast to the same units. ``right`` is None where it equals ``left``.
+    It has one term for each unit ``u``, to which all four broadcast. ``right`` is None
+    where it equals ``left``.
     """
 
     cotangents: Tensor
@@ -95,7 +96,7 @@ class Curved(Node):
         """Push a jet: ``first`` as ``push`` does, and ``second``, one lane for each pair."""
         raise NotImplementedError
 
-    def as_units(self, state: Any, cotangents: Lanes, tangents: Tangents) -> list[Units]:
+    def as_units(self, state: Any, cotangents: Lanes, tangents: Tangents) -> list[OuterProducts]:
         raise NotImplementedError
 
     def contract(

@@ -9,7 +9,7 @@ from torch import Tensor
 from ....kernels import contraction, jet_activation
 from ....kernels._backend import Backend
 from ..lanes import Coefficient, Lanes, product, total
-from ..nodes import Curved, Node, Tangents, Template, Units
+from ..nodes import Curved, Node, OuterProducts, Tangents, Template
 from .derivatives import AFFINE, CURVED, PIECEWISE
 from .shapes import common_leading
 
@@ -62,14 +62,18 @@ class Elementwise(Curved):
         out = jet_activation(d1, d2, flat(first[k]), bends, pairs, backend=backend)
         return Lanes(out[0].unflatten(1, shape)), Lanes(out[1].unflatten(1, shape))
 
-    def as_units(self, state: Partials, cotangents: Lanes, tangents: Tangents) -> list[Units]:
+    def as_units(
+        self, state: Partials, cotangents: Lanes, tangents: Tangents
+    ) -> list[OuterProducts]:
         units = []
         for k, other, weight in state.second:
             left, right = tangents[k], tangents[other]
             assert left is not None and right is not None
             scale = product(weight, cotangents.scale, left.scale, right.scale)
             units.append(
-                Units(cotangents.base, scale, left.base, None if left is right else right.base)
+                OuterProducts(
+                    cotangents.base, scale, left.base, None if left is right else right.base
+                )
             )
         return units
 
@@ -95,7 +99,7 @@ def _tensor(coefficient: Coefficient, like: Tensor) -> Tensor:
 
 
 def flatten_units(
-    units: Units, rows: int | None = None
+    units: OuterProducts, rows: int | None = None
 ) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
     """Each of the four with its units on one axis, and ``rows`` samples if that is given."""
     cotangents, weight, left, right = units

@@ -12,7 +12,7 @@ from ...._common.torch_private import einsum
 from ....kernels._backend import Backend
 from ....kernels._ops import tracing
 from ..lanes import Lanes, total
-from ..nodes import Curved, Node, Shape, Tangents, Units
+from ..nodes import Curved, Node, OuterProducts, Shape, Tangents
 
 _CACHED_NUMBERS = 2**20  # Larger intermediates come in fresh pages, which are slow to touch.
 
@@ -70,9 +70,9 @@ class Product(Curved):
 
     def as_units(
         self, state: Sequence[Tensor], cotangents: Lanes, tangents: Tangents
-    ) -> list[Units]:
+    ) -> list[OuterProducts]:
         left, right = _both(tangents)
-        return [Units(cotangents.dense(), 2.0, left, None if left is right else right)]
+        return [OuterProducts(cotangents.dense(), 2.0, left, None if left is right else right)]
 
     def _orders(self, lanes: int, outputs: int, sharing: int = 1) -> list[tuple[int, int]]:
         """The cost of leaving the left tangents, the right ones or the cotangents for last.

@@ -14,7 +14,7 @@ from ...._common.torch_private import OpOverload, safe_softmax
 from ....kernels import contraction
 from ....kernels._backend import Backend
 from ..lanes import Lanes
-from ..nodes import Curved, Node, Tangents, Units
+from ..nodes import Curved, Node, OuterProducts, Tangents
 from .pointwise import flatten_units
 
 
@@ -59,10 +59,10 @@ class Softmax(Curved):
         bends = bends if second[0] is None else bends + second[0].dense()
         return slopes, self.push(state, [Lanes(bends)])
 
-    def as_units(self, state: _State, cotangents: Lanes, tangents: Tangents) -> list[Units]:
+    def as_units(self, state: _State, cotangents: Lanes, tangents: Tangents) -> list[OuterProducts]:
         weights, slopes = self._centre(state, cotangents), self._centre(state, tangents[0])
         state.centred = tangents[0], slopes
-        return [Units(weights, state.y, slopes, None)]
+        return [OuterProducts(weights, state.y, slopes, None)]
 
     def contract(
         self, state: _State, cotangents: Lanes, tangents: Tangents, backend: Backend
