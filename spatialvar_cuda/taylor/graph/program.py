@@ -9,7 +9,10 @@ from torch import Tensor
 from ..._common.lazy import cached_property
 from .kinks import kinked, silence
 from .nodes import Curved, Detach, Node, Point, Source
+from .roots import curved_roots, faulty_rows
+from .rules.pointwise import Pointwise
 from .rules.shapes import Rearrange
+from .rules.squares import is_square_root
 
 States = dict[Node, Any]
 _HALVES = (torch.float16, torch.bfloat16)
@@ -87,6 +90,7 @@ class Program:
         dtype: That of all live values: the widest that the model uses, and at least float32.
         precision: The narrowest that the model uses.
         repeatable: False if the graph depends on the values of weights.
+        kinked: The nodes that need care at a kink, which the fused executor does not take.
         plans: The planner's cache.
     """
 
@@ -99,7 +103,8 @@ class Program:
         self.dtype = torch.float64 if torch.float64 in dtypes else torch.float32
         self.precision = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
         self.repeatable = repeatable
-        self.kinked = kinked(self.section.nodes)
+        self._poles, self._roots = kinked(self.section.nodes), curved_roots(self.section.nodes)
+        self.kinked = [*self._poles, *self._roots]
         self.plans: dict[Any, Any] = {}
         self._spent = last_uses(self.nodes)
 
@@ -166,11 +171,17 @@ class Program:
         pairs = zip(self.sources, tensors, strict=True)
         return [tensor if node.constant else tensor[rows] for node, tensor in pairs]
 
-    def evaluate(self, tensors: Sequence[Tensor], linearize: bool = True) -> tuple[Tensor, States]:
-        """The output ``(B, n)``, and the state of each live node's rule."""
+    def evaluate(
+        self, tensors: Sequence[Tensor], linearize: bool = True, curved: bool = False
+    ) -> tuple[Tensor, States]:
+        """The output ``(B, n)``, and the state of each live node's rule.
+
+        With ``curved`` the states are for a Hessian, and are refused if it would be wrong.
+        """
         pairs = zip(self.sources, tensors, strict=True)
         values: dict[Node, Any] = {node: node.value(given) for node, given in pairs}
-        states = {}
+        states: States = {}
+        zeros: dict[Pointwise, Tensor] = {}
         for node in self.nodes:
             if node not in values:
                 inputs = [values[source] for source in node.inputs]
@@ -179,6 +190,8 @@ class Program:
                     values[node] = self._cast(node.value(*inputs))
                     if linearize:
                         states[node] = node.linearize(inputs, values[node])
+                    if linearize and node in self._roots and isinstance(node, Pointwise):
+                        zeros[node] = values[node] == 0
                 else:
                     if not _looks_up(node):
                         inputs = list(map(widen, inputs, node.inputs))
@@ -186,8 +199,19 @@ class Program:
                 for source in self._spent[node]:
                     del values[source]
         if linearize and self.kinked:
-            silence(self.kinked, states, values[self.output])
+            self._mend(states, zeros, values[self.output], curved)
         return values[self.output], states
+
+    def _mend(
+        self, states: States, zeros: dict[Pointwise, Tensor], output: Tensor, curved: bool
+    ) -> None:
+        for root in filter(is_square_root, zeros):
+            states[root] = states[root].where(~zeros[root])
+        faulty = faulty_rows(self.section.nodes, zeros, states, output) if curved else None
+        silence(self._poles, states, output)
+        for root in zeros if faulty is not None else ():
+            sound = ~faulty.view(-1, *[1] * len(root.shape))  # type: ignore[union-attr]
+            states[root] = states[root].where(sound, torch.nan)
 
     def _cast(self, tensor: Tensor) -> Tensor:
         if tensor.dtype is self.dtype or not tensor.is_floating_point():

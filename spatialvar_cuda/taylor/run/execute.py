@@ -58,7 +58,7 @@ def run_passes(
     def compute(
         into: Tensor | None, scale: Tensor | None, factor: Tensor | None, *tensors: Tensor
     ) -> Terms:
-        values, states = program.evaluate(tensors)
+        values, states = program.evaluate(tensors, curved=curved)
         if into is not None:
             into.copy_(values.detach())
         start = Seed(seed.size, scale, factor)

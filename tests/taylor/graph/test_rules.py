@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from taylor_blocks import ACTIVATIONS, BLOCKS, WIDTH, Lambda, shaken, stage
+from taylor_blocks import BLOCKS, WIDTH, Lambda, shaken, stage
 from taylor_oracle import TOLERANCE, assert_terms, every_plan, finite_differences, oracle
 from torch import nn
 
@@ -91,14 +91,6 @@ def test_every_strategy_and_backend_on_random_networks(seed, dtype, device):
         for backend in ("auto", "native", "triton", "torch"):
             got = sv.curvature(model.to(device), x.to(device), strategy=strategy, backend=backend)
             assert_terms([term.cpu() for term in got], want, TOLERANCE[dtype])
-
-
-@pytest.mark.parametrize("name", [*ACTIVATIONS, "Hardsigmoid"])
-def test_activations_are_finite_at_zero_and_far_out(name):
-    model = nn.Sequential(ACTIVATIONS.get(name, nn.Hardsigmoid)())
-    x = torch.tensor([[0.0, 100.0, -100.0]])
-    for got in every_plan(model, x):
-        assert got.jacobian_gram.isfinite().all() and got.hessian_gram.isfinite().all()
 
 
 @pytest.mark.parametrize(

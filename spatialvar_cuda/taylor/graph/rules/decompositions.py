@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...._common.torch_private import schema
+from .rewrites import any_root, log_add_exp, product, scan
 
 Decomposition = Callable[..., Any]
 DECOMPOSITIONS: dict[str, Decomposition] = {}
@@ -195,20 +196,14 @@ def _instance_norm(op: Any, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Te
     return _scale_and_shift(_standardise(x, [0, *range(2, x.ndim)], eps), weight, bias, x.ndim - 2)
 
 
-def _root(x: Tensor, degree: float) -> Tensor:
-    """Like autograd, this gives a norm no derivative at zero."""
-    zero = x == 0
-    return (x + zero).pow(1 / degree).masked_fill(zero, 0)
-
-
 @_decomposes("var", "std", "var_mean", "std_mean")
 def _variance(op: Any, x: Tensor, axes: Axes, correction: float | None, keep: bool) -> Any:
     mean = x.mean(axes, True)
     centred, count = x - mean, x.numel() // mean.numel()
-    variance = (centred * centred).sum(axes, True) / (
-        count - (1 if correction is None else correction)
-    )
-    return _root(variance, 2) if op.__name__.startswith("std") else variance, mean
+    freedom = count - (1 if correction is None else correction)
+    if op.__name__.startswith("std"):
+        return torch.linalg.vector_norm(centred, 2, axes) / math.sqrt(max(freedom, 0)), mean
+    return (centred * centred).sum(axes, True) / freedom, mean
 
 
 @_decomposes("linalg_vector_norm", "norm")
@@ -221,7 +216,14 @@ def _norm(op: Any, x: Tensor, degree: float | None = None, axes: Axes = None, *_
         return (torch.amax if degree > 0 else torch.amin)(x.abs(), _all_if_none(axes, x))
     if degree in (0, 1):
         return (x.abs() if degree else (x != 0).to(x.dtype)).sum(axes)
-    return _root((x if degree == 2 else x.abs()).pow(degree).sum(axes), degree)
+    if degree == 2:
+        return torch.linalg.vector_norm(x, 2, axes)
+    return any_root(x.abs().pow(degree).sum(axes), degree)
+
+
+@_decomposes("dist")
+def _distance(op: Any, a: Tensor, b: Tensor, degree: float) -> Tensor:
+    return _norm(op, a - b, degree)
 
 
 @_decomposes("_cdist_forward", "_euclidean_dist")
@@ -236,7 +238,7 @@ def _nansum(op: Any, x: Tensor, axes: Axes, *_: Any) -> Tensor:
 
 @_decomposes("logcumsumexp")
 def _logcumsumexp(op: Any, x: Tensor, axis: int) -> Tensor:
-    return _scan(torch.logaddexp, x, axis)
+    return scan(log_add_exp, x, axis)
 
 
 @_decomposes("aminmax")
@@ -293,25 +295,12 @@ def _max_pool(op: Any, x: Tensor, *args: Any) -> Tensor:
 
 @_decomposes("cumprod")
 def _cumprod(op: Any, x: Tensor, axis: int, *_: Any) -> Tensor:
-    return _scan(torch.mul, x, axis)
-
-
-def _scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, axis: int) -> Tensor:
-    size, reach = x.shape[axis], 1
-    while reach < size:
-        done, rest = x.split([reach, size - reach], axis)
-        rest = combine(rest, x.narrow(axis, 0, size - reach))
-        x, reach = torch.cat([done, rest], axis), 2 * reach
-    return x
+    return scan(torch.mul, x, axis)
 
 
 @_decomposes("prod")
 def _prod(op: Any, x: Tensor, *args: Any) -> Tensor:
-    x, axis = (x, args[0]) if len(args) > 1 else (x.flatten(), 0)
-    while (size := x.shape[axis]) > 1:
-        left, right, odd = x.split([size // 2, size // 2, size % 2], axis)
-        x = torch.cat([left * right, odd], axis)
-    return x
+    return product(x, args[0] if len(args) > 1 else None)
 
 
 @_decomposes("mkldnn_rnn_layer")

@@ -21,7 +21,7 @@ def _step(condition: Tensor, like: Tensor) -> Tensor:
 def _elu(y: Tensor, x: Tensor, alpha: float, scale: float = 1, rate: float = 1) -> Any:
     negative = _step(x <= 0, x)
     slope = (x.clamp(max=0) * rate).exp() * (negative * (alpha * scale * rate))
-    return slope + (1 - negative) * scale, slope * rate
+    return slope + (1 - negative) * scale, slope * rate * (x < 0)
 
 
 def _tanh(y: Tensor, x: Tensor) -> Any:
@@ -53,8 +53,9 @@ def _gelu(y: Tensor, x: Tensor, approximate: str) -> Any:
 
 
 def _softplus(y: Tensor, x: Tensor, beta: float, threshold: float) -> Any:
-    gate = torch.where(x * beta > threshold, 1.0, (x * beta).sigmoid())
-    return gate, beta * gate * (1 - gate)
+    z = x * beta
+    gate = z.sigmoid()
+    return gate.masked_fill(z > threshold, 1), beta * gate * (1 - gate) * (z < threshold)
 
 
 def _mish(y: Tensor, x: Tensor) -> Any:
@@ -80,6 +81,12 @@ def _power(y: Tensor, x: Tensor, exponent: Coefficient) -> Any:
     return exponent * x.pow(exponent - 1), bend
 
 
+def _norm(y: Tensor, square: Tensor) -> Any:
+    """The root of a sum of squares. Like autograd, this gives it no derivative at 0."""
+    inverse = y.masked_fill(y == 0, math.inf).reciprocal()
+    return 0.5 * inverse, -0.25 * inverse**3
+
+
 def _divide(y: Tensor, x: Tensor, divisor: Coefficient, rounding: str | None = None) -> Any:
     divisor = divisor.to(y.dtype) if isinstance(divisor, Tensor) else divisor
     return (1 / divisor if rounding is None else 0.0,)
@@ -95,6 +102,7 @@ CURVED: dict[str, Callable[..., tuple[Coefficient, Coefficient]]] = {
     "hardswish": _hardswish,
     "log": lambda y, x: (1 / x, -1 / (x * x)),
     "mish": _mish,
+    "norm": _norm,
     "pow": _power,
     "reciprocal": lambda y, x: (-y * y, 2 * y * y * y),
     "rsqrt": lambda y, x: (-0.5 * y / x, 0.75 * y / (x * x)),

@@ -1,7 +1,7 @@
 """The rule for elementwise ops."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from ....kernels._backend import Backend
 from ..lanes import Coefficient, Lanes, product, total
 from ..nodes import Curved, Node, OuterProducts, Tangents, Template
 from .derivatives import AFFINE, CURVED, PIECEWISE
+from .rewrites import any_root
 from .shapes import common_leading
 
 
@@ -23,6 +24,16 @@ class Partials(NamedTuple):
     first: dict[int, Coefficient]
     second: list[tuple[int, int, Coefficient]]
     like: Tensor  # no elements, but the value's dtype and number of samples
+
+    def where(self, mask: Tensor, other: float = 0) -> "Partials":
+        """These derivatives where ``mask`` is set, and ``other`` elsewhere."""
+        rest = self.like.new_full((), other)
+
+        def masked(coefficient: Coefficient) -> Coefficient:
+            return torch.where(mask, coefficient, rest)
+
+        first = {k: masked(slope) for k, slope in self.first.items()}
+        return Partials(first, [(k, j, masked(bend)) for k, j, bend in self.second], self.like)
 
 
 class Elementwise(Curved):
@@ -120,12 +131,15 @@ def flatten_units(
 
 
 class Pointwise(Elementwise):
-    """An elementwise op of torch. Inputs that are not live have its rank, and may broadcast."""
+    """An elementwise op of torch. Inputs that are not live have its rank, and may broadcast.
 
-    def __init__(self, template: Template, result: Tensor) -> None:
+    ``name`` picks its derivatives, and is that of the op by default.
+    """
+
+    def __init__(self, template: Template, result: Tensor | Node, name: str = "") -> None:
         super().__init__(template.nodes, result.shape, result.dtype)
         self.template = template
-        self.name = name = template.op.overloadpacket.__name__
+        self.name = name = name or template.op.overloadpacket.__name__
         self.moving = [k for k, node in enumerate(self.inputs) if node.live]
         count = len(self.moving)
         self.is_product = name == "mul" and count == 2
@@ -141,6 +155,11 @@ class Pointwise(Elementwise):
         self.moves_data = count > 1 or not self.affine
         self.kept = 0 if self.affine else count * self.size + self.curved * self.units
 
+    @property
+    def arguments(self) -> list[Any]:
+        """The op's arguments in order, with nodes in place of tensors."""
+        return list(self.template.fill(self.inputs).values())  # type: ignore[arg-type]
+
     def value(self, *inputs: Tensor) -> Tensor:
         return self.template(*inputs)
 
@@ -154,7 +173,8 @@ class Pointwise(Elementwise):
             by_name = dict(zip(named, self._formula(value, *named.values()), strict=False))
             first = {k: _cast(by_name[self.template.names[k]], like) for k in self.moving}
             return Partials(first, [(0, 1, 2.0)] * self.is_product, like)
-        return self._by_autograd(inputs, value, like)
+        partials = self._by_autograd(inputs, value, like)
+        return partials.where(value != 0) if self.name == "hypot" else partials  # as for a norm
 
     def _by_autograd(self, inputs: Sequence[Tensor], value: Tensor, like: Tensor) -> Partials:
         ones = torch.ones_like(value)
@@ -175,6 +195,16 @@ class Pointwise(Elementwise):
                 for k, bend in zip(self.moving[row:], bends[row:], strict=True)
             ]
         return Partials(dict(zip(self.moving, slopes(*point), strict=True)), second, like)
+
+
+class Norm(Pointwise):
+    """The root of a sum of squares, which has a kink at 0 and not a pole."""
+
+    def __init__(self, square: Node) -> None:
+        super().__init__(Template(torch.ops.aten.sqrt.default, {"self": square}), square, "norm")
+
+    def value(self, *inputs: Tensor) -> Tensor:
+        return any_root(inputs[0], 2) if inputs[0].requires_grad else inputs[0].sqrt()
 
 
 def _cast(coefficient: Coefficient | None, like: Tensor) -> Coefficient:

@@ -14,10 +14,11 @@ from ...._common.torch_private import OpOverload, schema
 from ..nodes import Detach, Node, Template
 from .derivatives import AFFINE, CURVED, PIECEWISE
 from .layers import Convolution, Linear, Mapped
-from .pointwise import BatchNorm, Pointwise
+from .pointwise import BatchNorm, Norm, Pointwise
 from .product import Product
 from .shapes import Concatenate, Gather, Permute, Slice, Sum, expand, permute, reshape, with_rank
 from .softmax import Softmax
+from .squares import factors, without_root
 
 Named = dict[str, Any]
 Builder = Callable[[OpOverload, Named, Tensor], Node | None]
@@ -102,11 +103,20 @@ def _sum(op: OpOverload, named: Named, result: Tensor) -> Node | None:
     shape = [1 if axis in axes else size for axis, size in enumerate(source.shape)]
     scale = result.numel() / source.size if op.overloadpacket is torch.ops.aten.mean else 1
     # A sum of products needs one pair of tangents per sum, not per term.
-    if isinstance(source, Pointwise) and result.numel() < source.size:
-        squares = source.name == "pow" and source.template.named["exponent"] == 2
-        if source.is_product or (squares and len(source.inputs) == 1):
-            source = Product(source.inputs[0], source.inputs[-1], shape)
+    if result.numel() < source.size and (pair := factors(source)):
+        source = Product(*pair, shape)
     return reshape(Sum(source, shape, scale), result.shape)
+
+
+@_rule("linalg_vector_norm", "norm")
+def _norm(op: OpOverload, named: Named, result: Tensor) -> Node | None:
+    source, aten = named["self"], torch.ops.aten
+    if not source.live or named.get("ord", named.get("p")) not in (2, None):
+        return None
+    squares = Template(aten.pow.Tensor_Scalar, {"self": source, "exponent": 2})
+    summed = {"self": without_root(Pointwise(squares, source)), "dim": named.get("dim")}
+    total = _sum(aten.sum.dim_IntList, summed, result)
+    return total and Norm(total)
 
 
 @_rule("_softmax", "_safe_softmax")
@@ -188,7 +198,7 @@ def _pointwise(op: OpOverload, named: Named, result: Tensor) -> Node | None:
     for key, node in nodes.items():
         whole = node.live or (name == "masked_fill" and key == "self")
         nodes[key] = expand(node, result.shape) if whole else with_rank(node, result.ndim)
-    return Pointwise(Template(op, named | nodes), result)
+    return without_root(Pointwise(Template(op, named | nodes), result))
 
 
 def _linear_in(*operands: str, batched: bool = False) -> Builder:
