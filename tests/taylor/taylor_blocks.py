@@ -115,7 +115,7 @@ FUNCTIONS = {
     "normalize": lambda x: F.normalize(x),
     "cosine": lambda x: F.cosine_similarity(grid(x)[:, :2], grid(x)[:, 1:], 2),
     "norms": lambda x: grid(x).norm(dim=2) * grid(x).norm(1, 2) + grid(x).norm(3, 2),
-    "distances": lambda x: torch.cdist(grid(x), grid(x).sin() + 1).square() + 1,
+    "squared_roots": lambda x: (grid(x).norm(dim=2) / 2).square() * (x[:, :3].abs() ** 2),
     "det": lambda x: torch.cat([grid(x), x[:, None, ::3].sin()], 1).det()[:, None],
     "sum_mean": lambda x: grid(x).sum(1) * grid(x).sin().mean(1) + x.square().sum(1, True),
     "var_std": lambda x: grid(x).var(2) + grid(x).std(2, correction=0),

@@ -25,7 +25,7 @@ _ROUNDINGS = 8  # A sum has cancelled if it is within so many roundings of its t
 
 
 def curved_roots(nodes: Sequence[Node]) -> list[Pointwise]:
-    """The roots among the live ``nodes`` whose zero a curved op may feel."""
+    """The roots among the live ``nodes``, if a curved op may feel the zero of one."""
     bent: set[Node] = set()  # they lead to a curved op
     activated: set[Node] = set()  # they lead straight to an activation
     for node in reversed(nodes):
@@ -41,13 +41,15 @@ def curved_roots(nodes: Sequence[Node]) -> list[Pointwise]:
         elif node in activated and isinstance(node, Pointwise | Rearrange):
             activated.update(node.inputs)
 
-    def counts(node: Pointwise) -> bool:
+    def is_root(node: Pointwise) -> bool:
         # Any other square root gives NaN at 0, as in autograd, and the fused executor can run it.
         if is_square_root(node):
             return node in activated and is_sum_of_squares(node.inputs[0])
-        return node in bent and node.name in ("abs", "hypot", "norm")
+        return node.name in ("abs", "hypot", "norm")
 
-    return [node for node in nodes if isinstance(node, Pointwise) and counts(node)]
+    # One root's kink may cancel another's, so they count together.
+    roots = [node for node in nodes if isinstance(node, Pointwise) and is_root(node)]
+    return roots if bent.intersection(roots) else []
 
 
 def faulty_rows(
@@ -68,7 +70,7 @@ def faulty_rows(
         return rows
     if rows.any():
         met = [root.name for root, zero in zeros.items() if zero[rows].any()]
-        raise hidden_curvature(*met)
+        raise hidden_curvature(*met, slow=False)
     return None
 
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("error:spatialvar_cuda is using its exac
 CENTRES = torch.tensor([[0.5, -1.0], [2.0, 0.25], [0.5, -1.0]], dtype=torch.float64)
 C = CENTRES[0]
 ROWS = torch.cat(
-    [CENTRES[:2] + torch.tensor([0.25, -0.5]), CENTRES[:2], torch.tensor([[1.0, 1.0]])]
+    [CENTRES[:2] + torch.tensor([0.25, -0.375]), CENTRES[:2], torch.tensor([[1.0, 1.0]])]
 )
 
 
@@ -61,6 +61,7 @@ SQUARES = {
     "power": lambda d: d**2,
     "product": lambda d: 4 * d * d / 4,
     "scaled": lambda d: (d[..., None] / torch.tensor([0.5, -0.5])).square().mean(-1) / 4,
+    "nearest": lambda d: torch.stack([d, 2 * d], -1).min(-1).values ** 2,
     "stacked": lambda d: torch.stack([d, -d], -1).pow(2).mean(-1),
 }
 # Even functions, and their series in the square.
@@ -112,6 +113,11 @@ def test_the_product_of_two_roots_at_zero_is_refused(strategy):
         sv.curvature(lambda x: distance(x) * distance(2 * x - C), ROWS, strategy=strategy)
 
 
+def test_two_kinks_that_cancel_are_refused():
+    with pytest.raises(ValueError, match="abs"):
+        sv.curvature(lambda x: x.abs() + F.softplus(-2 * x.abs()), torch.zeros(1, 2))
+
+
 def test_an_exported_model_gives_nan_in_place_of_the_error():
     def model(x):
         return distance(x).cos()
@@ -129,6 +135,7 @@ def test_an_exported_model_gives_nan_in_place_of_the_error():
     ("model", "near"),
     [
         (lambda x: F.normalize(x, eps=0.5).sin(), lambda x: (2 * x).sin()),
+        (lambda x: F.cosine_similarity(x, C[None], eps=2.0).exp(), lambda x: (x @ C / 4).exp()),
         (lambda x: x / (x.norm(dim=1, keepdim=True) + 2), lambda x: x / 2),
         (lambda x: (x - 1).relu().norm(dim=1, keepdim=True).cos() + x**2, lambda x: x**2),
         (lambda x: (x - 1).relu().abs().sum(1, True).square() + x**2, lambda x: x**2),

@@ -5,13 +5,32 @@ At a kink it takes the side that autograd takes.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..lanes import Coefficient
+
+SERIES_REACH = 0.5  # Nearer to 0, a formula that divides by its argument loses too many digits.
+
+
+def series_terms(x: Tensor) -> range:
+    """Enough terms of an even series for its second derivative within ``SERIES_REACH``."""
+    return range(8 if x.dtype is torch.float64 else 5)
+
+
+def sinc_series(x: Tensor) -> list[float]:
+    """The coefficients of ``sin(z) / z`` in powers of ``z²``."""
+    return [(-1) ** k / math.factorial(2 * k + 1) for k in series_terms(x)]
+
+
+def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    total = x * coefficients[-1]
+    for coefficient in reversed(coefficients[1:-1]):
+        total = (total + coefficient) * x
+    return total + coefficients[0]
 
 
 def _step(condition: Tensor, like: Tensor) -> Tensor:
@@ -64,6 +83,16 @@ def _mish(y: Tensor, x: Tensor) -> Any:
     return gate + x * slope, slope * (2 + x * (1 - inner - 2 * gate * inner))
 
 
+def _sinc(y: Tensor, x: Tensor) -> Any:
+    """Both derivatives follow from ``ratio``, the slope in ``z = πx`` over ``z``."""
+    z = math.pi * x
+    small = z.abs() < SERIES_REACH
+    series = [2 * k * coefficient for k, coefficient in enumerate(sinc_series(x))][1:]
+    near = polynomial(z.masked_fill(~small, 0).square(), series)
+    ratio = torch.where(small, near, (z.cos() - y) / z.masked_fill(small, 1).square())
+    return math.pi * z * ratio, -(math.pi**2) * (y + 2 * ratio)
+
+
 def _hardswish(y: Tensor, x: Tensor) -> Any:
     middle = _step((x > -3) & (x < 3), x)
     return middle * (x / 3 + 0.5) + _step(x >= 3, x), middle / 3
@@ -109,6 +138,7 @@ CURVED: dict[str, Callable[..., tuple[Coefficient, Coefficient]]] = {
     "sigmoid": _sigmoid,
     "silu": _silu,
     "sin": lambda y, x: (x.cos(), -y),
+    "sinc": _sinc,
     "softplus": _softplus,
     "sqrt": lambda y, x: (0.5 / y, -0.25 / (y * x)),
     "tanh": _tanh,

@@ -22,12 +22,13 @@ _SPELLINGS = {
 }
 
 
-def hidden_curvature(*names: str) -> ModelError:
+def hidden_curvature(*names: str, slow: bool = True) -> ModelError:
     ops = " or ".join(dict.fromkeys(_SPELLINGS.get(name, name) for name in names))
     return ModelError(
         f"For some input, {ops} is exactly 0, where it has no derivative, and the model's Hessian "
         "depends on its square. Write that part of the model in terms of the sum of squares, add "
         "a small number under the root, or pass order=1."
+        + ("" if slow else ' With strategy="autodiff", the limit is taken where there is one.')
     )
 
 

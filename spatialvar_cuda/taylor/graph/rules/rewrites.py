@@ -5,7 +5,7 @@ function's arguments, and may return ``NotImplemented`` to let the function itse
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...._common.torch_private import recording
+from .derivatives import SERIES_REACH, polynomial, series_terms, sinc_series
 from .limits import is_stationary, root
 
 Rewrite = Callable[..., Any]
@@ -67,36 +68,23 @@ def _piecewise(x: Tensor, inside: Tensor, near: Rewrite, far: Rewrite, safe: flo
     return torch.where(inside, near(x.masked_fill(~inside, safe)), far(x.masked_fill(inside, safe)))
 
 
-def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    total = x * coefficients[-1]
-    for coefficient in reversed(coefficients[1:-1]):
-        total = (total + coefficient) * x
-    return total + coefficients[0]
-
-
-def _terms(x: Tensor) -> range:
-    """Enough terms of the series below for their second derivatives, up to 1/2."""
-    return range(8 if x.dtype is torch.float64 else 5)
-
-
-@_rewrites("sinc")
+@_rewrites("sinc", recorded=False)
 def _sinc(x: Tensor) -> Any:
     if x.is_complex():
         return NotImplemented
-    series = [(-1) ** k / math.factorial(2 * k + 1) for k in _terms(x)]
-    z = math.pi * x
-    small = z.detach().abs() < 0.5
-    return _piecewise(z, small, lambda z: _polynomial(z * z, series), lambda z: z.sin() / z, 1)
+    z, series = math.pi * x, sinc_series(x)
+    small = z.detach().abs() < SERIES_REACH
+    return _piecewise(z, small, lambda z: polynomial(z * z, series), lambda z: z.sin() / z, 1)
 
 
 def _bessel_series(x: Tensor) -> Tensor:
-    series = [0.25**k / (2 * math.factorial(k) * math.factorial(k + 1)) for k in _terms(x)]
-    return x * _polynomial(x * x, series)
+    series = [0.25**k / (2 * math.factorial(k) * math.factorial(k + 1)) for k in series_terms(x)]
+    return x * polynomial(x * x, series)
 
 
 @_rewrites("i1")
 def _i1(x: Tensor) -> Tensor:
-    return _piecewise(x, x.detach().abs() < 0.5, _bessel_series, torch.special.i1, 1)
+    return _piecewise(x, x.detach().abs() < SERIES_REACH, _bessel_series, torch.special.i1, 1)
 
 
 @_rewrites("i1e")
@@ -104,13 +92,13 @@ def _i1e(x: Tensor) -> Tensor:
     def near(x: Tensor) -> Tensor:
         return _bessel_series(x) * (-x.abs()).exp()
 
-    return _piecewise(x, x.detach().abs() < 0.5, near, torch.special.i1e, 1)
+    return _piecewise(x, x.detach().abs() < SERIES_REACH, near, torch.special.i1e, 1)
 
 
 def _tail_series(x: Tensor) -> Tensor:
     """``√π·x·erfcx(x)`` for ``x`` beyond ``_tail_start``, by its asymptotic series."""
     series = [math.prod(0.5 - j for j in range(1, k + 1)) for k in range(12)]
-    return _polynomial(x.reciprocal().square(), series)
+    return polynomial(x.reciprocal().square(), series)
 
 
 def _tail_start(x: Tensor) -> float:
@@ -378,6 +366,12 @@ def _pairwise(
 def _normalize(x: Tensor, p: float = 2, dim: Any = 1, eps: float = 1e-12) -> Any:
     size = _vector_norm(x, p, dim, True)
     return size if size is NotImplemented else x / size.clamp_min(eps)
+
+
+@_rewrites("cosine_similarity", recorded=False)
+def _cosine(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    a, b = (_normalize(x, 2, dim, eps) for x in torch.broadcast_tensors(x1, x2))
+    return (a * b).sum(dim)
 
 
 @_rewrites("std", recorded=False)

@@ -8,7 +8,7 @@ import torch
 from ..nodes import Node, Template
 from .pointwise import Pointwise
 from .product import Product
-from .shapes import Concatenate, Rearrange, Sum
+from .shapes import Concatenate, Gather, Rearrange, Sum
 
 aten = torch.ops.aten
 _REACH = 16  # The most ops that are looked through. It bounds the work on long chains.
@@ -91,6 +91,9 @@ def _square(node: Node, reach: int) -> Node | None:
         return None
     if isinstance(node, Pointwise):
         square = _radicand(node)
+    elif isinstance(node, Gather):
+        square = _square(node.inputs[0], reach - 1)
+        square = square and _applied(node, (square, node.inputs[1]))
     elif isinstance(node, Rearrange | Concatenate) and not isinstance(node, Sum):
         parts = []
         for source in node.inputs:
