@@ -29,6 +29,10 @@ def recording() -> bool:
         return True
 
 
+def dispatch_modes() -> list[Any]:
+    return [_C._get_dispatch_stack_at(k) for k in range(_C._len_torch_dispatch_stack())]
+
+
 def exporting() -> bool:
     """Like ``is_exporting``, which in torch 2.11 is also true under ``torch.compile``."""
     try:

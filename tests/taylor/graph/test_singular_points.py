@@ -10,6 +10,7 @@ from taylor_oracle import TOLERANCE, assert_terms, every_plan, finite_difference
 from torch import linalg, nn
 
 import spatialvar_cuda as sv
+from spatialvar_cuda.taylor.graph.rules.rewrites import REWRITES
 
 pytestmark = pytest.mark.filterwarnings("error:spatialvar_cuda is using its exact but slow path")
 
@@ -160,6 +161,14 @@ def test_gradients_through_the_terms_at_a_centre(strategy):
     assert torch.autograd.grad(terms.hessian_gram.sum(), width)[0].item() == pytest.approx(24)
 
 
+def test_the_slow_path_reads_no_value_off_the_cpu():
+    """On the meta device, a read of a value raises."""
+    x = torch.empty(2, 2, device="meta", requires_grad=True)
+    y = REWRITES[torch.abs](x).cos() * REWRITES[torch.norm](x, 2, 1, True)
+    (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    assert torch.autograd.grad(slope.sum(), x)[0].is_meta
+
+
 def test_a_power_spectrum_with_empty_bins():
     def power(x):
         return torch.view_as_real(torch.fft.rfft(x)).square().sum(2)
@@ -191,6 +200,7 @@ def test_a_power_of_zero(power):
     "model",
     [
         lambda x: x[:, :1].relu() ** x[:, 1:],
+        lambda x: x[:, :1].relu().clone().__ipow__(x[:, 1:]),
         lambda x: torch.xlogy(x.relu(), x.relu()),
         lambda x: (x[:, :1] + 1) ** torch.arange(3.0),
         lambda x: (x.relu().exp() - 1).sqrt(),

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...._common.torch_private import schema
-from .rewrites import any_root, log_add_exp, product, scan
+from .rewrites import any_root, determinant, log_add_exp, product, scan
 
 Decomposition = Callable[..., Any]
 DECOMPOSITIONS: dict[str, Decomposition] = {}
@@ -90,6 +90,11 @@ def _trilinear(op: Any, *args: Any) -> Tensor:
 @_decomposes("linalg_cross")
 def _cross(op: Any, a: Tensor, b: Tensor, axis: int) -> Tensor:
     return a.roll(-1, axis) * b.roll(1, axis) - a.roll(1, axis) * b.roll(-1, axis)
+
+
+@_decomposes("_linalg_det")
+def _determinant(op: Any, x: Tensor) -> Tensor:
+    return determinant(x)
 
 
 @_decomposes("trace")

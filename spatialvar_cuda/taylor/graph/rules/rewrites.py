@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...._common.torch_private import recording
+from ...._common.torch_private import dispatch_modes
 from .derivatives import SERIES_REACH, polynomial, series_terms, sinc_series
 from .limits import is_stationary, root
 
@@ -24,13 +24,13 @@ REWRITES: dict[Callable[..., Any], Rewrite] = {}
 def _rewrites(*names: str, recorded: bool = True) -> Callable[[Rewrite], Rewrite]:
     """Register a formula for each spelling of ``names``: function, method and in place.
 
-    Without ``recorded`` it serves only the slow path, since the op's own rule is right.
+    Without ``recorded`` it serves only the slow path: the op's rule or decomposition is right.
     """
 
     def register(formula: Rewrite) -> Rewrite:
         def rewrite(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
             followed = any(_is_followed(value) for value in (*args, *kwargs.values()))
-            if out is not None or not followed or (not recorded and recording()):
+            if out is not None or not followed or (not recorded and _is_recorded()):
                 return NotImplemented
             # Torch has other names for some arguments.
             first = [kwargs.pop(key) for key in ("input", "self", "x", "A") if key in kwargs]
@@ -56,8 +56,14 @@ def _rewrites(*names: str, recorded: bool = True) -> Callable[[Rewrite], Rewrite
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "ord": "p"}
 
 
+def _is_recorded() -> bool:
+    """Whether a recorder watches: the one mode that must be told when a value reaches Python."""
+    return any(hasattr(mode, "reveal") for mode in dispatch_modes())
+
+
 def _is_followed(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
+    plain = isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
+    return plain and value.requires_grad and torch.is_grad_enabled()
 
 
 # Removable singularities, and formulas that cancel or overflow
@@ -153,7 +159,7 @@ _activation("hardsigmoid", lambda x: F.hardtanh(x, -3, 3) / 6 + 0.5)
 @_rewrites("pow", "__pow__")
 def _power(base: Any, exponent: Any) -> Any:
     moves = isinstance(exponent, Tensor) and exponent.grad_fn is not None
-    if not moves and recording():  # The rule for a fixed exponent is right.
+    if not moves and _is_recorded():  # The rule for a fixed exponent is right.
         return NotImplemented
     if not isinstance(exponent, Tensor):
         return _square_root(base) if exponent == 0.5 else NotImplemented
@@ -170,6 +176,7 @@ def _power(base: Any, exponent: Any) -> Any:
     return torch.where(held, base ** exponent.detach(), (base + held) ** exponent).to(dtype)
 
 
+REWRITES[Tensor.__ipow__] = REWRITES[Tensor.pow_]
 _rewrites("__rpow__")(lambda exponent, base: _power(base, exponent))
 
 
@@ -199,8 +206,12 @@ _rewrites("xlog1py")(partial(_times_log, torch.special.xlog1py, -1))
 # Products, whose gradients autograd finds by dividing
 
 
-@_rewrites("det")
-def _determinant(matrix: Tensor) -> Any:
+@_rewrites("det", recorded=False)
+def _determinant_unless_weight(matrix: Tensor) -> Any:
+    return NotImplemented if matrix.grad_fn is None else determinant(matrix)
+
+
+def determinant(matrix: Tensor) -> Any:
     if matrix.is_complex() or matrix.ndim < 2 or not 0 < matrix.shape[-1] == matrix.shape[-2]:
         return NotImplemented
     # The value stays torch's own, since that of a singular matrix is all rounding.
@@ -279,7 +290,7 @@ def _absolute(x: Tensor) -> Any:
     if x.is_cpu and x.all():
         return NotImplemented
     zero = x == 0  # Elsewhere the square could overflow.
-    return torch.where(zero, root(_squared(x * zero), "abs"), (x + zero).abs())
+    return torch.where(zero, root(_squared(x.where(zero, 0)), "abs"), (x + zero).abs())
 
 
 @_rewrites("copysign")
@@ -298,7 +309,7 @@ def _size(x: Tensor) -> Tensor:
 @_rewrites("hypot", recorded=False)
 def _hypot(a: Tensor, other: Tensor) -> Tensor:
     zero = (a == 0) & (other == 0)
-    square = (a * zero).square() + (other * zero).square()
+    square = a.where(zero, 0).square() + other.where(zero, 0).square()
     return torch.where(zero, root(square, "hypot"), torch.hypot(a + zero, other))
 
 
@@ -315,6 +326,9 @@ def _vector_norm(
     x: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Any:
     x = x.to(dtype or x.dtype)
+    if x.dtype is torch.float16:  # Its squares overflow.
+        size = _vector_norm(x.float(), p, dim, keepdim)
+        return size if size is NotImplemented else size.half()
     if p in (2, "fro", None):
         return root(_squared(x).sum(dim, keepdim), "norm")
     if isinstance(p, str) or not 1 <= p < math.inf:
@@ -332,7 +346,7 @@ def any_root(x: Tensor, degree: float) -> Tensor:
 def _norm(x: Tensor, p: Any = None, dim: Any = None, *rest: Any, **named: Any) -> Any:
     # On two axes, torch.linalg.norm takes a number for a norm of matrices.
     axes = x.ndim if dim is None else 1 if isinstance(dim, int) else len(dim)
-    if x.layout is not torch.strided or (axes == 2 and p not in (None, "fro")):
+    if axes == 2 and p not in (None, "fro"):
         return NotImplemented
     return _vector_norm(x, p, dim, *rest, **named)
 
@@ -376,10 +390,11 @@ def _cosine(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
 
 @_rewrites("std", recorded=False)
 def _deviation(*args: Any, **named: Any) -> Tensor:
-    return root(torch.var(*args, **named), "std")
+    return _deviation_and_mean(*args, **named)[0]
 
 
 @_rewrites("std_mean", recorded=False)
-def _deviation_and_mean(*args: Any, **named: Any) -> tuple[Tensor, Tensor]:
-    variance, mean = torch.var_mean(*args, **named)
-    return root(variance, "std_mean"), mean
+def _deviation_and_mean(x: Tensor, *args: Any, **named: Any) -> tuple[Tensor, Tensor]:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    variance, mean = torch.var_mean(wide, *args, **named)
+    return root(variance, "std").to(x.real.dtype), mean.to(x.dtype)
