@@ -67,11 +67,6 @@ def is_virtual(grad: Tensor) -> bool:
         return True
 
 
-def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """``function.apply`` without its wrapper, which takes 5 µs and serves only ``torch.func``."""
-    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
-
-
 # Ops
 
 

@@ -88,6 +88,8 @@ def record(problem: Problem, frontier: Frontier | None = None) -> Program:
 class _Recorder(Watch):
     """An obstacle is noted, not raised, so that the model cannot catch it."""
 
+    is_recorder = True  # Some rewrites serve only the slow path.
+
     def __init__(self, device: torch.device, frontier: Frontier | None) -> None:
         super().__init__()
         self.frontier, self.outsiders = frontier, Outsiders()

@@ -14,11 +14,11 @@ import mpmath as mp
 import pytest
 import torch
 import torch.nn.functional as F
+from spatialvar_cuda.kernels._fused.instructions import DENSE_FUNCTIONS
 from torch import special
 
 import spatialvar_cuda as sv
 from spatialvar_cuda.kernels import _native
-from spatialvar_cuda.kernels._fused.instructions import DENSE_FUNCTIONS
 from spatialvar_cuda.taylor.graph.rules.derivatives import AFFINE, CURVED, PIECEWISE
 
 pytestmark = pytest.mark.filterwarnings("error:spatialvar_cuda is using its exact but slow path")

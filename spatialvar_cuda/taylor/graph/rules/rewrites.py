@@ -57,8 +57,7 @@ _SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "ord": "p"}
 
 
 def _is_recorded() -> bool:
-    """Whether a recorder watches: the one mode that must be told when a value reaches Python."""
-    return any(hasattr(mode, "reveal") for mode in dispatch_modes())
+    return any(getattr(mode, "is_recorder", False) for mode in dispatch_modes())
 
 
 def _is_followed(value: Any) -> bool:
