@@ -1,6 +1,7 @@
 """The layer under autocast, compilation, export, DDP and CUDA graphs."""
 
 import copy
+import gc
 import io
 import shutil
 import subprocess
@@ -168,6 +169,14 @@ def run_rank(rank, store):
     distributed.init_process_group(
         "gloo", f"file://{store}", timedelta(seconds=120), world_size=2, rank=rank
     )
+    check_rank(rank)
+    # Gloo's threads abort the process if they outlive the interpreter, so nothing may hold them.
+    gc.collect()
+    distributed.barrier()
+    distributed.destroy_process_group()
+
+
+def check_rank(rank):
     layer, x, y = trained()
     shards = [(x[i::2], y[i::2]) for i in range(2)]
     for options in ({}, {"find_unused_parameters": True}):
@@ -180,7 +189,6 @@ def run_rank(rank, store):
     layer.model = nn.parallel.DistributedDataParallel(layer.model)
     assert_close(step(layer, *shards[rank])[1:7], want[:6])
     step(layer, *shards[rank])
-    distributed.destroy_process_group()
 
 
 @pytest.mark.skipif(not distributed.is_available(), reason="torch lacks distributed support")

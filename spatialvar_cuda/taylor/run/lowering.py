@@ -150,8 +150,8 @@ class _Lowering:
 
     def _pointwise(self, node: Pointwise) -> Block:
         net, size = self.net, node.size
-        arguments: Any = node.template.fill(node.inputs).values()  # type: ignore[arg-type]
-        match node.name, *arguments:
+        call: Any = node.name, *node.template.fill(node.inputs).values()  # type: ignore[arg-type]
+        match call:
             case "add", a, b, alpha:
                 return self._add(a, b, alpha, size)
             case ("sub", a, b, alpha) | ("rsub", b, a, alpha):

@@ -14,11 +14,11 @@ import mpmath as mp
 import pytest
 import torch
 import torch.nn.functional as F
-from spatialvar_cuda.kernels._fused.instructions import DENSE_FUNCTIONS
 from torch import special
 
 import spatialvar_cuda as sv
 from spatialvar_cuda.kernels import _native
+from spatialvar_cuda.kernels._fused.steps import FUNCTIONS
 from spatialvar_cuda.taylor.graph.rules.derivatives import AFFINE, CURVED, PIECEWISE
 
 pytestmark = pytest.mark.filterwarnings("error:spatialvar_cuda is using its exact but slow path")
@@ -278,7 +278,7 @@ def test_both_derivatives_by_value(name, dtype, device, monkeypatch):
         for strategy in ("jets", "sweep"):
             got = derivatives(function, x, strategy=strategy, backend="native")
             assert_derivatives(got, name, dtype, (target, strategy))
-    if name in DENSE_FUNCTIONS and device.type == "cpu":
+    if name in FUNCTIONS and device.type == "cpu":
         assert "fused" in str(sv.explain(with_probes(function), x))
 
 
@@ -305,7 +305,7 @@ def test_both_derivatives_by_value_in_triton(group, dtype, device):
 def test_no_elementwise_op_is_left_out():
     """An op counts if autograd can differentiate it in some argument."""
     covered = {name.split()[0] for name in CASES} | {"norm"}  # test_singular_points.py has that
-    assert covered >= {*AFFINE, *CURVED, *PIECEWISE, *DENSE_FUNCTIONS}
+    assert covered >= {*AFFINE, *CURVED, *PIECEWISE, *FUNCTIONS}
     aliases = {"clip", "clone", "conj_physical", "float_power", "max", "min", "positive"}
     aliases |= {"true_divide", "frexp", "nextafter"}
     x = torch.full((2,), 0.5, requires_grad=True)
