@@ -1,7 +1,7 @@
 """The rows of nested values: a model's context, and its extras."""
 
 import dataclasses
-from collections import UserDict, UserList
+from collections import OrderedDict, UserDict, UserList, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ class Nesting(NamedTuple):
     def build(self, leaves: Iterator[Any]) -> Any:
         def part(kind: type, nesting: Nesting) -> Any:
             if issubclass(kind, dict):
-                return kind(nesting.build(leaves))
+                return make_dict(kind, **nesting.build(leaves))
             record: Any = kind.__new__(kind)  # type: ignore[call-overload]
             for name, value in nesting.build(leaves).items():
                 object.__setattr__(record, name, value)
@@ -47,12 +47,35 @@ def flatten(value: Any) -> tuple[list[Any], Nesting]:
 
 
 def _fields(value: Any) -> dict[str, Any] | None:
-    if isinstance(value, dict):  # of a class that torch does not know
-        return dict(value)
+    if isinstance(value, dict) and not isinstance(value, defaultdict):  # of the user's own class
+        return {"items": dict(value), "attributes": dict_attributes(value)}
     if dataclasses.is_dataclass(type(value)):
         declared = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return getattr(value, "__dict__", {}) | declared
     return vars(value) if isinstance(value, SimpleNamespace | UserDict | UserList) else None
+
+
+def dict_attributes(value: dict[Any, Any]) -> dict[str, Any] | None:
+    """Those of an instance of a subclass of dict, or None if its items serve as them."""
+    attributes = getattr(value, "__dict__", {})
+    return None if attributes is value else dict(attributes)
+
+
+def make_dict(kind: Any, items: dict[Any, Any], attributes: dict[str, Any] | None) -> Any:
+    """An instance of a subclass of dict, with no call of the methods that it overrides."""
+    made = dict.__new__(kind)
+    fill_dict(made, items)
+    for name, value in ({"__dict__": made} if attributes is None else attributes).items():
+        object.__setattr__(made, name, value)
+    return made
+
+
+def fill_dict(target: Any, items: dict[Any, Any]) -> None:
+    """Replace the items of a mapping, by the methods of its built-in base."""
+    base: Any = next((b for b in (OrderedDict, dict) if isinstance(target, b)), type(target))
+    base.clear(target)
+    for key, value in items.items():
+        base.__setitem__(target, key, value)
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -152,6 +152,11 @@ def suspend_saved_tensor_hooks(stack: ExitStack) -> None:
         stack.callback(_C._autograd._push_saved_tensors_default_hooks, *hooks)
 
 
+def in_custom_function() -> bool:
+    """Whether this is the forward pass of an autograd Function, or else inference mode."""
+    return not getattr(_C, "_is_fwd_grad_enabled", lambda: True)()
+
+
 def sets_grad_mode(function: Any) -> bool:
     return getattr(function, "__name__", None) == "_set_grad_enabled"
 
@@ -211,9 +216,7 @@ def trace_symbolically(function: Callable[..., Any], *inputs: Any) -> Any:
 
 # The state of the process
 
-# Every call of a module, and of an autograd Function, passes through these methods.
-MODULE_CALL = nn.Module, "_call_impl"
-FUNCTION_CALL = torch.autograd.Function.__mro__[1], "apply"
+MODULE_CALL = "_call_impl"  # Every call of a module passes through this method.
 
 
 def compiler_stance() -> tuple[Any, str, Any] | None:

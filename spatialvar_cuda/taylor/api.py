@@ -24,10 +24,11 @@ from .capture.cache import Recording, canonical, memory_of
 from .capture.problem import Problem
 from .capture.stand_ins import Model
 from .capture.switches import hold, restoring, rounding
-from .capture.verify import quickly_agree
+from .capture.verify import agree, quickly_agree
 from .errors import ModelError, Unsupported
 from .explanation import Explanation, explain_autodiff, explain_plan
 from .export import exported_terms
+from .graph.program import Program
 from .run.autodiff import autodiff, survey
 from .run.execute import execute
 from .run.planner import Job, plan
@@ -36,6 +37,7 @@ from .run.terms import Terms
 
 T = TypeVar("T")
 
+_TRIES = 3
 _SLOW = (
     "spatialvar_cuda is using its exact but slow path because {}. register_rule can add a rule, "
     'and strategy="autodiff" accepts the slow path silently.'
@@ -165,21 +167,42 @@ class _Call:
         return terms
 
     def _fast(self, graph: bool, mean: Tensor | None) -> Terms:
+        """``mean`` is the model's real output. If the replay differs, it is recorded again."""
+        terms, program, output = self._replay(graph, mean is not None)
+        if mean is None or output is None:
+            return terms
+        memory = memory_of(self.problem.model)
+        if quickly_agree(output, mean, program.precision):
+            memory.faithful.add(program.signature)
+            return terms
+        memory.forget()
+        for _ in range(_TRIES):
+            terms, program, output = self._replay(graph, True)
+            # Another thread may be loading weights. That is ruled out only if the output repeats.
+            if output is None or program.signature in memory.faithful:
+                return terms
+            if agree(output, mean, program.precision):
+                return terms
+            if not agree(self.problem.real_mean(), mean, program.precision):
+                return terms
+        raise ModelError(
+            "A copy of the model does not give the model's output, so the terms would be wrong. "
+            "The usual cause is a table that is keyed by the model's own objects and kept on a "
+            "class or a Python module. Keep it on the model."
+        )
+
+    def _replay(self, graph: bool, check: bool) -> tuple[Terms, Program, Tensor | None]:
+        """The terms and, with ``check``, the replay's output if the model's should be the same."""
         x, options = self.problem.x, self.options
         recording = _recording(self.problem, options)
         program, arguments = recording.program, recording.problem.arguments
         seed = Seed.of(self.covariance, program.point.size, x, program.dtype, self.validate)
         if not x.shape[0]:
-            return Terms.empty(program.output.size, x, self.trace)
-        best = plan(program, options, _job(x, seed, graph))
-        if mean is None or not recording.is_as_called:
-            return execute(program, best, arguments, seed, options, self.trace)
-        output = x.new_empty((x.shape[0], program.output.size), dtype=program.dtype)
-        terms = execute(program, best, arguments, seed, options, self.trace, output)
-        if quickly_agree(output, mean, program.precision):
-            return terms
-        memory_of(self.problem.model).forget()
-        return self._fast(graph, None)
+            return Terms.empty(program.output.size, x, self.trace), program, None
+        best, output = plan(program, options, _job(x, seed, graph)), None
+        if check and recording.is_as_called:
+            output = x.new_empty((x.shape[0], program.output.size), dtype=program.dtype)
+        return execute(program, best, arguments, seed, options, self.trace, output), program, output
 
     def _slow(self, graph: bool) -> Terms:
         try:

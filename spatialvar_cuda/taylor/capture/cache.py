@@ -2,6 +2,7 @@
 
 import collections
 import types
+from itertools import chain, islice
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -12,10 +13,10 @@ from ..._common.torch_private import global_forward_hooks
 from ..errors import Mismatch, Unsupported
 from ..graph.program import Program
 from .frontier import Frontier
-from .guard import ATOMS, Guard, Opaque, Unwatched, traced
+from .guard import ATOMS, Guard, Opaque, pads_with_zeros, traced
 from .mixing import ROWS, check_independence
 from .problem import Problem
-from .reach import cell_values, global_values
+from .reach import Unwatched, cell_values, global_values
 from .record import record
 from .stand_ins import submodules
 from .user_rules import EQUIVALENTS
@@ -39,7 +40,8 @@ class Recording(NamedTuple):
         """Whether the model, in the mode that it is in, computes what the program does."""
         if self.guard is not None:
             return self.guard.mode_blind
-        return not any(module.training for module in submodules(self.problem.model))
+        modules = submodules(self.problem.model)
+        return bool(modules) and not any(m.training or pads_with_zeros(m) for m in modules)
 
 
 class Memory(Unwatched):
@@ -48,6 +50,7 @@ class Memory(Unwatched):
     def __init__(self, owner: Any) -> None:
         self.owner_id = id(owner)
         self.warned: set[str] = set()
+        self.faithful: set[int] = set()  # signatures that have given the model's real output
         self.functions: dict[types.CodeType, Any] = {}  # see ``canonical``
         self._recordings: list[tuple[Any, Guard, Program]] = []
         self._checked: set[Any] = set()
@@ -128,6 +131,8 @@ class Memory(Unwatched):
         if not (same_code and guard.holds(owner) and guard.covers(program.weights)):
             return Recording(program, problem)
         self._recordings = [(key, guard, program), *self._recordings[: _RECORDINGS - 1]]
+        # What has changed may matter only to a batch.
+        self._checked = {check for check in list(self._checked) if check[0] != program.signature}
         return Recording(program, problem, guard)
 
 
@@ -153,8 +158,9 @@ def canonical(model: Any) -> Any:
     if not isinstance(model, types.FunctionType) or _ATTRIBUTE in vars(model):
         return model
     parts, code = _parts(model), model.__code__
-    named = (_owner(part) for part in (*parts, *dict(global_values(model)).values()))
-    host = next((part for part in named if isinstance(part, nn.Module)), None)
+    named = [_owner(part) for part in (*parts[1:], *dict(global_values(model)).values())]
+    nearby = chain(named, chain.from_iterable(map(_contents, named)))
+    host = next((part for part in nearby if isinstance(part, nn.Module)), None)
     functions = (_NO_HOST if host is None else memory_of(host)).functions
     earlier = functions.pop(code, None)
     if callable(earlier) and not vars(model) and all(map(is_, parts, _parts(earlier))):
@@ -164,6 +170,14 @@ def canonical(model: Any) -> Any:
     for stale in list(functions)[:-_RECORDINGS]:
         functions.pop(stale, None)
     return model
+
+
+def _contents(value: Any) -> list[Any]:
+    if isinstance(value, types.ModuleType | type):
+        return []
+    if not isinstance(value, list | tuple):
+        value = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
+    return list(islice(value, 64))
 
 
 def _parts(function: Any) -> list[Any]:

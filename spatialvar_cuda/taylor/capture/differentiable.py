@@ -12,16 +12,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._common.torch_private import (
     attention_by_parts,
+    in_custom_function,
     saved_tensor_hooks,
     sets_grad_mode,
     suspend_saved_tensor_hooks,
 )
+from ..errors import ModelError
 from ..graph.rules.rewrites import REWRITES
 from .shield import map_operands
 from .watch import tensors_in
 
 # These compute nothing, and some of them refuse a tensor whose gradient is being taken.
-_AS_THEY_ARE = frozenset({"__set__", "requires_grad_", "numpy", "__array__"})
+_AS_THEY_ARE = frozenset({"__set__", "requires_grad_", "numpy", "__array__", "__deepcopy__"})
 _COMPARISONS = frozenset({"lt", "le", "gt", "ge", "__lt__", "__le__", "__gt__", "__ge__"})
 
 
@@ -37,6 +39,7 @@ class Differentiable(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._differentiating, self._in_function = torch.is_grad_enabled(), False
+        self._no_grad = False  # as the model last set it
         self._compared = WeakIdKeyDictionary()  # the operands of each comparison of two numbers
         self._controls = WeakIdKeyDictionary()
 
@@ -44,6 +47,10 @@ class Differentiable(TorchFunctionMode):
         name = getattr(func, "__name__", None)
         if name == "__bool__":
             self._controls.update(dict.fromkeys(self._compared.get(args[0], ())))
+        if sets_grad_mode(func) and not in_custom_function():
+            self._no_grad = not args[0]
+        elif self._differentiating and self._no_grad and not self._in_function:
+            _refuse_hidden_function(args)
         if self._in_function or sets_grad_mode(func) or name in _AS_THEY_ARE:
             return func(*args, **(kwargs or {}))
         if func is F.multi_head_attention_forward:  # so that the calls inside it come here too
@@ -89,6 +96,16 @@ class Differentiable(TorchFunctionMode):
         """A weight that is used under ``no_grad`` gets no gradient through the terms either."""
         fixed = tensor.requires_grad and (tensor.is_leaf or tensor in self._controls)
         return _thawed(tensor.detach() if fixed else tensor)
+
+
+def _refuse_hidden_function(args: Any) -> None:
+    """Its ``apply`` was looked up before the sandbox opened, so autograd takes no note of it."""
+    inside = in_custom_function() and not torch.is_inference_mode_enabled()
+    if inside and any(tensor.grad_fn is not None for tensor in tensors_in(args)):
+        raise ModelError(
+            "The model calls a custom autograd Function under no_grad, where its derivatives would "
+            "be lost. Call it as Function.apply(...), or detach its input."
+        )
 
 
 def _rewritten(func: Any, /, *args: Any, **kwargs: Any) -> Any:

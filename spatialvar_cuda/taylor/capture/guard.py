@@ -26,13 +26,12 @@ import torch
 from torch import Tensor, nn
 
 from ..._common.torch_private import (
-    FUNCTION_CALL,
     PARAMETRIZATION_CACHE,
     OpOverload,
     OpOverloadPacket,
     forward_hooks,
 )
-from .reach import is_library, is_plain, names_in, package_of
+from .reach import Names, Unwatched, is_library, is_plain, names_in, package_of
 from .switches import NO_COLLECTION, hold, restoring
 from .tap import Tap
 
@@ -45,7 +44,7 @@ ATOMS = (
 _INERT = (
     *ATOMS,
     *(slice, np.ufunc, logging.Logger, OpOverload, OpOverloadPacket, types.GenericAlias),
-    *(types.GetSetDescriptorType, types.WrapperDescriptorType),
+    *(types.GetSetDescriptorType, types.WrapperDescriptorType, type(Names.globals)),
 )
 _PARTS = {
     types.MethodType: ("__self__", "__func__"),
@@ -59,7 +58,6 @@ _PURE = frozenset(
     {"torch", "builtins", "math", "_operator", "itertools", "_functools", "_abc", "_warnings"}
 )
 _IMPURE = frozenset({"open", "input", "eval", "exec", "globals", "id", "__import__"})
-_REFLECTIVE = frozenset({"getattr", "vars", "__dict__", "attrgetter", "__getattribute__"})
 _LOGGERS = frozenset({"debug", "info", "warning", "error", "exception", "critical", "log"})
 _ENGINE = __name__.partition("capture")[0], "spatialvar_cuda._common."
 _MAX_PINS = 200_000
@@ -77,7 +75,8 @@ class Trace:
     The standard library's code is the model's, unless torch called it.
     """
 
-    model: dict[types.CodeType, dict[str, Any]] = field(default_factory=dict)
+    # The same code may run with several sets of globals, which are kept by their id.
+    model: dict[types.CodeType, dict[int, dict[str, Any]]] = field(default_factory=dict)
     torch: dict[types.CodeType, dict[str, Any]] = field(default_factory=dict)
     ran: set[types.CodeType] = field(default_factory=set)
     _report: types.FrameType | None = None  # a call that the model learns nothing from
@@ -99,7 +98,7 @@ class Trace:
         elif package == "torch":
             self.torch[code] = scope
         elif package not in sys.stdlib_module_names or by_model:
-            self.model[code] = scope
+            self.model.setdefault(code, {})[id(scope)] = scope
 
 
 def traced(function: Callable[[], T]) -> tuple[T, Trace]:
@@ -168,8 +167,9 @@ class Guard:
         return set(map(id, tensors)) <= set(map(id, self._tensors))
 
 
-class Unwatched:
-    """The engine's own state on a model."""
+def pads_with_zeros(module: nn.Module) -> bool:
+    """Under ``no_grad`` such an encoder gives zeros for padding, unlike its recording."""
+    return bool(vars(module).get("use_nested_tensor"))
 
 
 def _hooks_in(tables: Iterable[dict[Any, Any]]) -> list[tuple[int, Any]]:
@@ -226,8 +226,9 @@ class _Walk:
         self._queue: list[Any] = [*extra, model]
         for code, scope in trace.torch.items():
             self._torch_code(code, scope)
-        for code, scope in trace.model.items():
-            self._model_code(code, scope)
+        for code, scopes in trace.model.items():
+            for scope in scopes.values():
+                self._model_code(code, scope)
         self._names |= self._model_names
         seen: dict[int, Any] = {}
         while self._queue:
@@ -241,6 +242,8 @@ class _Walk:
             raise Opaque
 
     def mode_blind(self) -> bool:
+        if any(map(pads_with_zeros, self.modules)):
+            return False
         kinds = {type(module) for module in self.modules if vars(module).get("training", True)}
         reads = "training" in self._names or self._reflective
         return not any(reads or kind.train is not nn.Module.train for kind in kinds)
@@ -276,9 +279,9 @@ class _Walk:
     def _model_code(self, code: types.CodeType, scope: dict[str, Any]) -> None:
         names = names_in(code)
         built_in = names.globals - scope.keys()
-        if built_in & _IMPURE:
+        if built_in & _IMPURE or "grad" in names.attributes:
             raise Opaque
-        self._reflective |= bool((names.attributes | names.globals) & _REFLECTIVE)
+        self._reflective |= names.reflective
         self._model_names |= names.attributes
         self._closed.update(c for c in code.co_consts if isinstance(c, types.CodeType))
         self._pin(scope, names.globals)
@@ -382,10 +385,8 @@ class _Walk:
             if base in self._classes or base.__module__ == "builtins" or issubclass(Tensor, base):
                 continue
             self._classes.add(base)
-            if base not in (
-                nn.Module,
-                FUNCTION_CALL[0],
-            ):  # The sandbox replaces one method of each.
+            # The sandbox replaces one method of each of these.
+            if base not in (nn.Module, torch.autograd.Function):
                 self._measure(vars(base))
                 self._view(vars(base).values())
             for name, member in list(vars(base).items()):

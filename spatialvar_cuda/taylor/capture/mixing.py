@@ -14,12 +14,12 @@ from torch import Tensor
 from ..._common.torch_private import OpOverload, outside_modes, schema
 from ..errors import MixesSamples, Unsupported
 from .problem import Problem
-from .watch import FILLS, Watch, bind, storage_of, tensors_in, written
+from .watch import FILLS, Watch, bind, map_nested, storage_of, tensors_in, written
 
 aten = torch.ops.aten
 
 ROWS = 3  # are followed, and each row of x has a bit
-_CONTEXT = 2**ROWS  # The bits of the context are those times this.
+_FIXED = 2**ROWS  # The bits of what is held fixed, such as the context, are those times this.
 _ELEMENTWISE = frozenset({"where", "masked_fill", "_to_copy", "clone", "copy", "fill"})
 _INDICES = ("index", "indices")
 # Reductions that would lose a NaN. A sum over the same axes shows where they read.
@@ -27,10 +27,10 @@ _COUNTS = frozenset({"any", "all", "argmax", "argmin", "count_nonzero", "nansum"
 
 
 def check_independence(problem: Problem) -> None:
-    """Refuse a model that mixes rows of ``x``. Raises ``Unsupported`` if it mixes the context's."""
+    """Refuse a model that mixes rows of ``x``. Raises ``Unsupported`` if it mixes fixed values."""
     head, tracker = problem.rows(slice(ROWS)), _Tracker()
-    head = head.map_rows(lambda rows: tracker.mark(rows, 1 if rows is head.x else _CONTEXT))
-    shared = Unsupported("a context tensor with B rows is shared by all samples")
+    head = head.map_rows(lambda rows: tracker.mark(rows, 1 if rows is head.x else _FIXED))
+    shared = Unsupported("a context tensor with B rows, or a flag, is shared by all samples")
     try:
         mean = head.mean(lambda point: tracker.mark(point, 1), tracker)
     except Exception as error:  # it needs the whole batch, or the whole of a context tensor
@@ -39,8 +39,8 @@ def check_independence(problem: Problem) -> None:
         return
     if (marks := tracker.marks(mean)) is None:
         return
-    foreign = marks & ~(_row_bits(mean) * (1 + _CONTEXT))
-    if (foreign % _CONTEXT).any():
+    foreign = marks & ~(_row_bits(mean) * (1 + _FIXED))
+    if (foreign % _FIXED).any():
         raise (
             Unsupported("its steps depend on the whole batch") if tracker.steered else MixesSamples
         )
@@ -88,7 +88,8 @@ class _Tracker(Watch):
         if op.is_view or all(self.marks(operand) is None for operand in operands):
             return op(*args, **kwargs)
         name = op.overloadpacket.__name__.removesuffix("_")
-        if torch.Tag.pointwise in op.tags or name in _ELEMENTWISE or name in FILLS:
+        probed = not (torch.Tag.pointwise in op.tags or name in _ELEMENTWISE or name in FILLS)
+        if not probed:
             overwrites = name in FILLS or name == "copy"
             found = [self._union(operands[1:] if overwrites else operands)]
         else:
@@ -99,7 +100,7 @@ class _Tracker(Watch):
             # Indices that come with values, as from max or sort, have the marks of those.
             bits = found[index if tensor.is_floating_point() and index < len(found) else 0]
             if storage_of(tensor) not in inputs and _fits(bits, tensor):
-                self._set(tensor, bits)
+                self._set(tensor, None if bits is None else _settled(bits, tensor, probed))
         return result
 
     def _union(self, tensors: list[Tensor]) -> Tensor | None:
@@ -125,25 +126,31 @@ class _Tracker(Watch):
         return found or [None]
 
     def _spoiled(self, op: OpOverload, name: str, named: dict[str, Any], bit: int) -> list[Tensor]:
-        """The op's results, with NaN for the numbers that have ``bit`` and 1 for all others."""
+        """The op's results, with NaN for the numbers that have ``bit``."""
 
-        def spoil(value: Any) -> Any:
-            if isinstance(value, tuple | list):
-                return list(map(spoil, value))
-            if not isinstance(value, Tensor):
-                return value
+        def spoil(value: Tensor) -> Tensor:
             inexact = value.is_floating_point() or value.is_complex()
             marks, dtype = self.marks(value), value.dtype if inexact else torch.float32
             if marks is None and inexact and not schema(op).is_mutable:
                 return value
-            ones = torch.ones_like(value, dtype=dtype)
-            return ones if marks is None else ones.masked_fill_((marks & bit).bool(), torch.nan)
+            copy = value.to(dtype, memory_format=torch.contiguous_format, copy=True)
+            return copy if marks is None else copy.masked_fill_((marks & bit).bool(), torch.nan)
 
-        given = {key: value if key in _INDICES else spoil(value) for key, value in named.items()}
+        given = {
+            key: value if key in _INDICES else map_nested(spoil, value)
+            for key, value in named.items()
+        }
         if name in _COUNTS:
             return [given["self"].sum(given.get("dim"), given.get("keepdim", False))]
         keywords = {a.name: given.pop(a.name) for a in schema(op).arguments if a.kwarg_only}
         return list(tensors_in(op(*given.values(), **keywords)))
+
+
+def _settled(bits: Tensor, result: Tensor, probed: bool) -> Tensor:
+    """No derivative passes through a flag or an index, and a NaN that is real proves nothing."""
+    if not (result.is_floating_point() or result.is_complex()):
+        return bits % _FIXED * _FIXED | bits // _FIXED * _FIXED
+    return bits * ~result.isnan() if probed else bits
 
 
 def _fits(bits: Tensor | None, tensor: Tensor) -> bool:

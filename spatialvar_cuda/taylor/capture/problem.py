@@ -101,7 +101,12 @@ class Problem:
 
     def run(self, swap: Swap, sandbox: Sandbox | None = None) -> tuple[Tensor, Tensor]:
         """Call the model with ``swap(point)`` for the point. Returns that, and the mean."""
-        sandbox = sandbox or Sandbox()
+        sandbox, grad = sandbox or Sandbox(), torch.is_grad_enabled()
+
+        def followed(output: Tensor) -> Tensor:
+            """The submodule may run under ``no_grad``, where a leaf would be taken for a weight."""
+            with torch.inference_mode(False), torch.set_grad_enabled(grad):
+                return swap(output).clone()
 
         def prepare() -> Callable[[], tuple[Any, Tensor]]:
             if not self.x.is_cpu:
@@ -112,7 +117,7 @@ class Problem:
             context = self.nesting.build(given) if self.nesting else ()
             model, *context = sandbox.stand_in((self.model, *context))
             if (at := self.at) is not None:
-                return lambda: tapped(model, at, lambda: model(x, *context), swap)
+                return lambda: tapped(model, at, lambda: model(x, *context), followed)
             point = swap(x)
             copy = point.clone()
             return lambda: (model(copy, *context), point)
@@ -132,6 +137,14 @@ class Problem:
                     f"{name} must have shape (B, ...) with B = {rows}, got {tuple(value.shape)}."
                 )
         return point, mean
+
+    def real_mean(self) -> Tensor:
+        """What the user's own model gives, with all that it does on the way."""
+        given = (v.clone() if isinstance(v, Tensor) else v for v in self.arguments)
+        with torch.enable_grad():
+            output = self.model(next(given), *(self.nesting.build(given) if self.nesting else ()))
+        mean = output[0] if isinstance(output, tuple | list) else output
+        return mean.detach().reshape(len(self.x), -1)
 
     def mean(self, swap: Swap = lambda point: point, watch: Watch | None = None) -> Tensor:
         """The model's output, ``(B, n)``, for ``B`` of at least 1."""

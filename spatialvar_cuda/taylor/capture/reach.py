@@ -2,6 +2,7 @@
 
 import collections
 import dis
+import enum
 import functools
 import sys
 import types
@@ -13,10 +14,17 @@ from torch import Tensor, nn
 
 from ..._common.torch_private import MODULE_TABLES
 
-CONTAINERS = (dict, list, set, collections.deque, tuple)
+MAPPINGS = (dict, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
+CONTAINERS = (*MAPPINGS, list, set, collections.deque, tuple)
 _LEAVES = frozenset({type(None), bool, int, float, str, Tensor, nn.Parameter})
+_REFLECTIVE = frozenset({"getattr", "vars", "__dict__", "attrgetter", "__getattribute__"})
+_FEW = 64  # A module's longer containers are looked into only if some code names them.
 _MOST_ITEMS = 1000  # A longer container holds data, and its items are not looked at.
 _HEAP_TYPE = 1 << 9
+
+
+class Unwatched:
+    """The engine's own state on a model."""
 
 
 class Names(NamedTuple):
@@ -26,6 +34,11 @@ class Names(NamedTuple):
     globals: frozenset[str]
     stored_globals: frozenset[str]
     imports: frozenset[str]
+
+    @property
+    def reflective(self) -> bool:
+        """Whether it may read attributes that it does not mention."""
+        return bool((self.attributes | self.globals) & _REFLECTIVE)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -42,6 +55,10 @@ def names_in(code: types.CodeType) -> Names:
             stored.add(step.argval)
         elif step.opname == "IMPORT_NAME":
             imports.add(step.argval)
+        elif step.opname == "MATCH_CLASS":  # It reads attributes that the class names.
+            attributes.add("getattr")
+        elif step.opname in ("STORE_ATTR", "DELETE_ATTR"):
+            continue
         elif step.opcode in dis.hasname or step.opcode in dis.hasconst:
             values = step.argval if isinstance(step.argval, tuple | frozenset) else [step.argval]
             attributes.update(value for value in values if isinstance(value, str))
@@ -58,6 +75,13 @@ def is_library(module: Any) -> bool:
     return package in ("torch", "numpy", "spatialvar_cuda") or package in sys.stdlib_module_names
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_installed(module: Any) -> bool:
+    """Whether it belongs to an installed package. Those are too large to walk."""
+    path = str(getattr(sys.modules.get(module), "__file__", ""))
+    return is_library(module) or "site-packages" in path or "dist-packages" in path
+
+
 def is_plain(kind: type) -> bool:
     """Whether instances keep all their state in ``__dict__``."""
     for base in kind.__mro__[:-1] if kind is not types.SimpleNamespace else ():
@@ -70,7 +94,15 @@ def is_plain(kind: type) -> bool:
 def _is_record(kind: type) -> bool:
     """Whether instances are the user's, and can be copied attribute by attribute."""
     known = kind in (types.SimpleNamespace, collections.UserDict, collections.UserList)
-    return known or (not is_library(kind.__module__) and is_plain(kind))
+    is_users = not _is_installed(kind.__module__) and not issubclass(kind, enum.Enum)
+    return known or (is_users and is_plain(kind))
+
+
+def _is_container(kind: type) -> bool:
+    """Whether it is one that can be copied. Of the user's own, those are dicts and named tuples."""
+    if is_library(kind.__module__):
+        return issubclass(kind, CONTAINERS)
+    return issubclass(kind, dict | tuple) and not issubclass(kind, collections.defaultdict)
 
 
 def global_values(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
@@ -91,7 +123,8 @@ def cell_values(cell: types.CellType) -> list[Any]:
 
 
 def _users_bases(kind: type) -> list[type]:
-    return [base for base in kind.__mro__ if not is_library(base.__module__)]
+    is_foreign = is_library if issubclass(kind, nn.Module) else _is_installed
+    return [base for base in kind.__mro__ if not is_foreign(base.__module__)]
 
 
 class Reach:
@@ -108,6 +141,8 @@ class Reach:
         self._queue: list[tuple[Any, bool]] = []
         self._names = {"forward", "train", "data"}
         self._unnamed: dict[str, list[tuple[Any, bool]]] = collections.defaultdict(list)
+        self._globals: dict[str, list[tuple[Any, bool]]] = collections.defaultdict(list)
+        self._reflective = False
         self._classes: set[tuple[type, bool]] = set()
         self._shared_globals: set[str] = set()
         self._writers: list[types.FunctionType] = []  # of globals
@@ -145,7 +180,7 @@ class Reach:
         self._queue += [(value, shared) for value in values if type(value) not in _LEAVES]
 
     def _follow_named(self, name: str, value: Any, shared: bool) -> None:
-        if name in self._names:
+        if name in self._names or self._reflective:
             self._follow([value], shared)
         elif type(value) not in _LEAVES:
             self._unnamed[name].append((value, shared))
@@ -154,13 +189,14 @@ class Reach:
         kind = type(value)
         if issubclass(kind, nn.Module):
             self.modules.append(value)
-            state = list(vars(value).items())
-            self._follow([v for k, v in state if k not in MODULE_TABLES or v], False)
+            for name, part in list(vars(value).items()):
+                if name not in MODULE_TABLES and type(part) in CONTAINERS and len(part) > _FEW:
+                    self._follow_named(name, part, False)
+                elif name not in MODULE_TABLES or part:
+                    self._follow([part], False)
             self._members(kind, False)
-        elif issubclass(kind, CONTAINERS):
-            if len(value) <= _MOST_ITEMS:
-                self._follow(list(value), shared)
-                self._follow(list(value.values()) if issubclass(kind, dict) else (), shared)
+        elif _is_container(kind):
+            self._items(value, shared)
         elif kind is types.FunctionType:
             self._function(value, shared)
         elif kind is types.CellType:
@@ -179,6 +215,16 @@ class Reach:
             self._found[id(value)] = value, True
             self._share_parts(value)
 
+    def _items(self, container: Any, shared: bool) -> None:
+        if len(container) <= _MOST_ITEMS:
+            self._follow(list(container), shared)
+            self._follow(
+                list(container.values()) if isinstance(container, MAPPINGS) else (), shared
+            )
+        if not is_library(type(container).__module__):
+            self._follow(getattr(container, "__dict__", {}).values(), True)
+            self._members(type(container), True)
+
     def _share_parts(self, value: Any) -> None:
         """``value`` cannot be copied."""
         kind = type(value)
@@ -190,9 +236,16 @@ class Reach:
             self._follow([value.__func__], True)
         elif kind is property:
             self._follow([value.fget, value.fset], True)
-        elif not (issubclass(kind, types.ModuleType) and is_library(value.__name__)):
-            for name, part in list(vars(value).items()) if kind.__dictoffset__ else ():
-                self._follow_named(name, part, True)
+        elif issubclass(kind, CONTAINERS):
+            self._items(value, True)
+        elif kind.__dictoffset__ and not issubclass(kind, Unwatched):
+            is_module = issubclass(kind, types.ModuleType)
+            installed = _is_installed(value.__name__ if is_module else kind.__module__)
+            for name, part in () if installed and is_module else list(vars(value).items()):
+                if not installed:
+                    self._follow_named(name, part, True)
+                elif isinstance(part, (*CONTAINERS, nn.Module)):
+                    self._follow([part], True)
             self._members(kind, True)
 
     def _members(self, kind: type, shared: bool) -> None:
@@ -211,22 +264,33 @@ class Reach:
         code = function.__code__
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         parts: list[Any] = [cell for name, cell in cells if name != "__class__"]
-        if not is_library(function.__globals__.get("__name__")):
+        module = function.__globals__.get("__name__")
+        if not is_library(module):
             names = names_in(code)
-            for name in names.attributes - self._names:
-                self._names.add(name)
-                self._queue += self._unnamed.pop(name, ())
+            self._learn(names.attributes, names.reflective and not _is_installed(module))
             if shared:
                 self._shared_globals |= names.globals
             if names.stored_globals:
                 self._writers.append(function)
             parts += [function.__defaults__, function.__kwdefaults__, *vars(function).values()]
             for name, value in global_values(function):
-                parts.append(value)
-                self._follow_named(name, value, True)  # as in ``from settings import name``
+                if not _is_installed(module) or isinstance(value, nn.Module):
+                    parts.append(value)
+                    if name in self._names:  # as in ``from settings import name``
+                        self._follow([value], True)
+                    self._globals[name].append((value, True))
         elif not parts:
             self._found[id(function)] = function, True
         self._follow(parts, shared)
+
+    def _learn(self, names: frozenset[str], reflective: bool) -> None:
+        """Some code mentions these attributes or, if it is ``reflective``, may read any."""
+        for name in names - self._names:
+            self._names.add(name)
+            self._queue += self._unnamed.pop(name, []) + self._globals.pop(name, [])
+        self._reflective |= reflective
+        while self._reflective and self._unnamed:
+            self._queue += self._unnamed.popitem()[1]
 
 
 def _is_replaceable(kind: type, name: str, member: Any) -> bool:

@@ -5,12 +5,14 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from ..._common.torch_private import FUNCTION_CALL, MODULE_CALL
+from ..._common.torch_private import MODULE_CALL
 from ..errors import ModelError
 from .differentiable import Differentiable
+from .interrupts import deferring_interrupts
 from .shield import Shield, Substitutes
 from .stand_ins import StandIns
 from .switches import attribute, eager, hold, restoring
@@ -40,9 +42,9 @@ class Sandbox:
         self._rewrite = rewrite
         self._differentiable: Differentiable | None = None
 
-    def stand_in(self, value: Any) -> Any:
+    def stand_in(self, value: Any, stray: bool = False) -> Any:
         known = len(self.stand_ins.modules)
-        stand_in = self.stand_ins.of(value)
+        stand_in = self.stand_ins.of_stray(value) if stray else self.stand_ins.of(value)
         for module in self.stand_ins.modules[known:]:
             if isinstance(module, nn.TransformerEncoder):  # It would read the mask into Python.
                 module.use_nested_tensor = False
@@ -71,7 +73,7 @@ class Sandbox:
         outer = getattr(_thread, "sandbox", None)
         try:
             _thread.sandbox = self
-            return restoring(enter_and_call)
+            return deferring_interrupts(restoring, enter_and_call)
         finally:
             _thread.sandbox = outer
             self.stand_ins.release()
@@ -82,7 +84,7 @@ class Sandbox:
                 f"The model's {type(module).__name__} has no weights yet. Call the model once "
                 "first."
             )
-        return self.stand_in(module)
+        return self.stand_in(module, stray=True)
 
     def apply(self, function: type, usual: Any, args: Any, kwargs: Any) -> Any:
         if (equivalent := self._equivalents.get(function)) is not None:
@@ -113,5 +115,5 @@ def _applying(usual: Any) -> Any:
 
 
 # torch has no hook that can replace either call. Other threads pass straight through these.
-_MODULE_CALLS = attribute(*MODULE_CALL, _redirecting)
-_FUNCTION_CALLS = attribute(*FUNCTION_CALL, _applying)
+_MODULE_CALLS = attribute(nn.Module, MODULE_CALL, _redirecting)
+_FUNCTION_CALLS = attribute(torch.autograd.Function, "apply", _applying)

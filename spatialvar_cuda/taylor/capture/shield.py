@@ -1,29 +1,28 @@
 """Stands between a running model and the user's tensors, which it may read but not write."""
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from ..._common.torch_private import outside_modes
 from .switches import restoring
-from .watch import ForeignWrite, Watch, storage_of
+from .watch import ForeignWrite, Watch, map_nested, storage_of, tensors_in
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
+_SETTERS = _SET_DATA, _SET_GRAD, Tensor.requires_grad.__set__, Tensor.requires_grad_  # type: ignore[attr-defined]
 
 
 def map_operands(function: Callable[[Tensor], Tensor], args: Any, kwargs: Any) -> tuple[Any, Any]:
     """The arguments of a torch function, with ``function`` applied to each tensor."""
-
-    def visit(value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(map(visit, value))
-        return function(value) if isinstance(value, Tensor) else value
-
-    return visit(args), {name: visit(value) for name, value in (kwargs or {}).items()}
+    keywords = {name: map_nested(function, value) for name, value in (kwargs or {}).items()}
+    return map_nested(function, args), keywords
 
 
 class Substitutes:
@@ -65,24 +64,39 @@ class Shield(TorchFunctionMode):
         super().__init__()
         self.watch, self.substitutes = watch, substitutes
         self.shadows: dict[Any, Any] = {}
+        self._followed: dict[int, tuple[Tensor, Tensor]] = {}
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == _SET_DATA and not self.watch.owns(target := self._read(args[0])):
+        if func is Tensor.__deepcopy__:  # It makes its storage with no op that could be seen.
+            return self._read(args[0]).detach().clone().requires_grad_(args[0].requires_grad)
+        if func is Tensor.register_hook:  # It is for training.
+            return RemovableHandle(OrderedDict())
+        if func in _SETTERS and not self.watch.owns(target := self._read(args[0])):
+            if func != _SET_DATA:
+                return self._set_flag(func, args[0], [*args[1:], *(kwargs or {}).values()])
             self._shadow(target)
         while True:
             operands, keywords = map_operands(self._read, args, kwargs)
             try:
                 result = func(*operands, **keywords)
             except ForeignWrite as write:
-                if storage_of(write.tensor) in self.shadows:
+                given = set(map(storage_of, tensors_in([operands, list(keywords.values())])))
+                if storage_of(write.tensor) not in given:
                     raise
                 self._shadow(write.tensor)
             else:
                 # ``self.weight += 1`` assigns its result, which must stay a parameter.
                 return args[0] if self.shadows and args and result is operands[0] else result
 
+    def _set_flag(self, func: Any, tensor: Tensor, values: list[Any]) -> Tensor | None:
+        """Gradients and flags are for training. Only a model that calls autograd needs one set."""
+        if func != _SET_GRAD and all(values) and not self._read(tensor).requires_grad:
+            self._followed[id(tensor)] = tensor, self._read(tensor).detach().requires_grad_()
+        return tensor if func is Tensor.requires_grad_ else None
+
     def _read(self, tensor: Tensor) -> Tensor:
+        tensor = self._followed.get(id(tensor), (None, tensor))[1]
         if self.watch.owns(tensor):
             return tensor
         if self.substitutes is not None:
@@ -114,7 +128,7 @@ def writes_tensors(function: Callable[[], object]) -> bool:
     def call() -> None:
         shield.watch.__enter__()
         shield.__enter__()
-        with torch.no_grad(), contextlib.suppress(NotImplementedError):  # from an exported module
+        with contextlib.suppress(NotImplementedError):  # from an exported module
             function()
 
     with outside_modes():

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..._common.rows import dict_attributes, fill_dict, make_dict
 from ..._common.torch_private import (
     MODULE_TABLES,
     forget_parametrized,
     strip_for_evaluation,
     wrapped_module,
 )
-from .reach import CONTAINERS, Reach, cell_values, global_values, is_library, names_in
+from .reach import CONTAINERS, MAPPINGS, Reach, cell_values, global_values, is_library, names_in
 from .shield import writes_tensors
 
 Model = Callable[..., Any]
@@ -61,6 +62,13 @@ class Scope(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         return self.real[name]
 
+    def keep_ids(self, originals: dict[int, Any]) -> bool:
+        """Let ``id`` give that of the original, unless the name means something else here."""
+        usual = self.real.get("id", id)
+        if callable(usual):
+            self["id"] = lambda value: usual(originals.get(id(value), value))
+        return callable(usual)
+
 
 class StandIns:
     """Gives each object one stand-in.
@@ -74,7 +82,8 @@ class StandIns:
     def __init__(self, snapshot: bool = False) -> None:
         self.snapshot, self.reach = snapshot, Reach()
         self.modules: list[nn.Module] = []
-        self._copies: dict[int, Any] = {}  # by the id of an original, which ``reach`` holds
+        self._copies: dict[int, Any] = {}  # by the id of an original
+        self._originals: dict[int, Any] = {}
         self._scopes: dict[int, Scope] = {}
         self._methods: dict[type, dict[str, Any]] = {}
         self._in_training: list[nn.Module] = []
@@ -87,11 +96,23 @@ class StandIns:
             _call_train(self._in_training.pop())
         return stand_in
 
+    def of_stray(self, module: nn.Module) -> nn.Module:
+        """For a module that the model calls by a path that leads to the original.
+
+        The model may change it by that path too, so each call gets a new stand-in.
+        """
+        known = len(self.modules)
+        stand_in = self.of(module)
+        for made in self.modules[known:]:
+            self._copies.pop(id(self._originals.get(id(made))), None)
+        return stand_in
+
     def release(self) -> None:
         forget_parametrized(self._copies)
 
     def _keep(self, value: Any, stand_in: Any) -> Any:
         self._copies[id(value)] = self._copies[id(stand_in)] = stand_in
+        self._originals[id(stand_in)] = value
         return stand_in
 
     def _copy(self, value: Any) -> Any:
@@ -111,6 +132,8 @@ class StandIns:
             for content in cell_values(value):
                 cell.cell_contents = self._copy(content)
             return cell
+        if _is_apply(value):  # As in ``swish = Swish.apply``, which the sandbox must see called.
+            return self._keep(value, functools.partial(_apply, value.__self__))
         if kind is types.MethodType:
             return self._keep(value, kind(self._copy(value.__func__), self._copy(value.__self__)))
         if kind is types.BuiltinMethodType:
@@ -126,13 +149,13 @@ class StandIns:
             items = list(map(self._copy, value))
             same = all(a is b for a, b in zip(items, value, strict=True))
             return value if same else self._keep(value, tuple.__new__(type(value), items))
-        stand_in = self._keep(value, _shallow(value))
-        if isinstance(value, dict):
-            entries = [(self._copy(k), self._copy(v)) for k, v in list(stand_in.items())]
-            if not all(k in stand_in and stand_in[k] is v for k, v in entries):
-                stand_in.clear()
-                for key, item in entries:
-                    stand_in[key] = item
+        if not is_library(type(value).__module__):
+            stand_in = self._keep(value, make_dict(type(value), value, dict_attributes(value)))
+        else:  # One step, which another thread's write cannot split.
+            stand_in = self._keep(value, value.copy())
+        if isinstance(value, MAPPINGS):
+            entries = {self._copy(key): self._copy(item) for key, item in list(stand_in.items())}
+            fill_dict(stand_in, entries)
         elif stand_in:
             items = list(map(self._copy, stand_in))
             stand_in.clear()
@@ -145,7 +168,10 @@ class StandIns:
         state = vars(self._keep(value, blank))
         state.update(vars(value))
         for name, part in state.items():
-            state[name] = part.copy() if _is_empty_table(name, part) else self._copy(part)
+            if name not in MODULE_TABLES or not isinstance(value, nn.Module):
+                state[name] = self._copy(part)
+            else:
+                state[name] = self._container(part) if part else part.copy()
         if kind not in self._methods:
             copies = {name: self._copy(method) for name, method in self.reach.methods(kind)}
             self._methods[kind] = {k: v for k, v in copies.items() if v is not getattr(kind, k)}
@@ -203,19 +229,22 @@ class StandIns:
             if replaced is not value or (self.snapshot and not stored):
                 scope[name] = replaced
             differs = differs or stored or name in scope
+        if isinstance(scope, Scope) and "id" in names_in(function.__code__).globals:
+            differs = scope.keep_ids(self._originals) or differs
         if differs:
             return stand_in
         self._copies[id(function)] = function
         return function
 
 
-def _is_empty_table(name: str, part: Any) -> bool:
-    return name in MODULE_TABLES and not part
+def _is_apply(value: Any) -> bool:
+    if type(value) not in (types.MethodType, types.BuiltinMethodType):
+        return False
+    return isinstance(value.__self__, type(torch.autograd.Function)) and value.__name__ == "apply"
 
 
-def _shallow(container: Any) -> Any:
-    """A library's ``copy`` is one step, which another thread's write cannot split."""
-    return container.copy() if is_library(type(container).__module__) else copy.copy(container)
+def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function.apply(*args, **kwargs)
 
 
 def _undying(kind: type) -> type:

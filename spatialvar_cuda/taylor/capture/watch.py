@@ -1,7 +1,7 @@
 """Sees each op of a pass before it runs, and stops those that must not."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.autograd.function import BackwardCFunction
 
 from ..._common.torch_private import DispatchMode, OpOverload, schema
 from ..errors import ModelError
+from .interrupts import raise_deferred
 
 _ADVICE = (
     "If a module in train mode is called in a way that skips its hooks, pass the module itself "
@@ -53,6 +54,12 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, tuple | list):
         for item in value:
             yield from tensors_in(item)
+
+
+def map_nested(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)([map_nested(function, item) for item in value])
+    return function(value) if isinstance(value, Tensor) else value
 
 
 def storage_of(tensor: Tensor) -> Any:
@@ -104,6 +111,7 @@ class Watch(DispatchMode):
         self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        raise_deferred()
         _screen(op, args, kwargs)
         for target in written(op, args, kwargs):
             if not self.owns(target):

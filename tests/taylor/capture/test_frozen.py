@@ -1,6 +1,7 @@
 """Freezing says what to train, and precision switches what to round. Neither changes the terms."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -55,6 +56,24 @@ def test_derivatives_pass_through_a_frozen_backbone(function, off, strategy):
     assert torch.is_grad_enabled()
 
 
+@both_paths
+@pytest.mark.parametrize("off", OFF)
+def test_at_a_frozen_backbone(off, strategy):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.backbone, self.head = mlp(3, 4), mlp(4, 2)
+
+        def forward(self, x):
+            with off():
+                features = self.backbone(x)
+            return self.head(features.clone())
+
+    model, x = Model(), rows(4, 3)
+    got = sv.curvature(model, x, at="backbone", strategy=strategy)
+    assert_terms(got, oracle(model.head, model.backbone(x)))
+
+
 def test_a_frozen_backbone_is_fused():
     model = frozen(torch.no_grad, lambda x, backbone: backbone(x), mlp(3, 3))
     assert "fused" in str(sv.explain(model, rows(4, 3)))
@@ -93,6 +112,16 @@ def test_a_custom_function_in_a_frozen_backbone(off):
     model, x = frozen(off, lambda x: cube(x)), rows(4, 3)
     with pytest.warns(RuntimeWarning, match="Cube"):
         assert_terms(sv.curvature(model, x), finite_differences(model, x), 1e-5)
+
+
+def test_a_custom_function_that_no_grad_would_cut_off_is_refused():
+    library = types.ModuleType("library")
+    library.cube = Cube.apply
+    with pytest.raises(ValueError, match="custom autograd Function under no_grad"):
+        sv.curvature(frozen(torch.no_grad, lambda x: library.cube(x)), rows(4, 3))
+    model, x = frozen(torch.enable_grad, lambda x: library.cube(x)), rows(4, 3)
+    got = sv.curvature(model, x, strategy="autodiff")
+    assert_terms(got, oracle(lambda x: model.parts[0](x**3 + x), x))
 
 
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN, nn.GRUCell, nn.LSTMCell])

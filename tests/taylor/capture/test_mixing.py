@@ -30,9 +30,6 @@ MIXERS = {
     "buffer": lambda: Lambda(through_a_buffer),
     "sort": lambda: Lambda(lambda x: x.sort(0).values),
     "median": lambda: Lambda(lambda x: x.median(0).values),
-    "argmax": lambda: Lambda(lambda x: x * x.argmax(0)),
-    "count": lambda: Lambda(lambda x: x * (x > 0).sum(0)),
-    "any": lambda: Lambda(lambda x: x * (x > 0).any(0)),
     "detached": lambda: Lambda(lambda x: x.detach().amax()),
     "transposed": lambda: Lambda(lambda x: x.T.reshape(x.shape)),
     "gram": lambda: Lambda(lambda x: x @ x.T @ x),
@@ -56,6 +53,29 @@ def test_mixing_behind_a_shut_gate_is_refused(name, gate):
         weight.data.fill_(value)
         with pytest.raises(ValueError, match="mixes samples"):
             sv.curvature(model, rows(5, 4))
+
+
+@pytest.mark.parametrize(
+    "flag", [lambda x: x.argmax(0), lambda x: (x > 0).sum(0), lambda x: (x > 0).any(0)]
+)
+def test_a_flag_of_the_whole_batch_is_slow_until_it_matters(flag):
+    gate, x = torch.zeros(()), rows(6, 4).sort(0, descending=True).values + 0.2
+    x[0, 0], x[3:] = -1, -x[3:].abs()
+    model = Lambda(lambda x: (x + gate * flag(x)).sin())
+    with pytest.warns(RuntimeWarning, match="shared by all samples"):
+        assert_terms(sv.curvature(model, x), oracle(torch.sin, x))
+    gate.fill_(1)
+    with pytest.raises(ValueError, match="mixes samples"):
+        sv.curvature(model, x)
+
+
+def test_a_switch_that_only_a_batch_sees_is_found():
+    settings, x = {"centre": False}, rows(4, 3)
+    model = Lambda(lambda x: (x - x.mean(0) if settings["centre"] and len(x) > 1 else x).sin())
+    sv.curvature(model, x)
+    settings["centre"] = True
+    with pytest.raises(ValueError, match="mixes samples"):
+        sv.curvature(model, x)
 
 
 @pytest.mark.filterwarnings("ignore:spatialvar_cuda is using its exact but slow path")

@@ -1,6 +1,7 @@
 """The engine writes nothing that is the user's, and keeps nothing of the user's alive."""
 
 import copy
+import enum
 import functools
 import gc
 import io
@@ -19,9 +20,11 @@ from taylor_oracle import assert_terms, oracle
 from torch import nn
 
 import spatialvar_cuda as sv
+from spatialvar_cuda.taylor.capture import reach
 
 both_paths = pytest.mark.parametrize("strategy", ["auto", "autodiff"])
 LOG, FEATURES, CALLS, BACKBONE = [], {}, 0, None
+WEAK = weakref.WeakKeyDictionary()
 
 
 def rows(*shape):
@@ -53,7 +56,9 @@ class Logging(nn.Module):
 @both_paths
 def test_globals_that_a_forward_pass_writes_are_kept(strategy):
     before, x = (len(LOG), CALLS), rows(4, 3)
-    assert_terms(sv.curvature(Logging(), x, strategy=strategy), oracle(torch.sin, x))
+    model = Logging()
+    for part in (x, x[:2], x[:3]):
+        assert_terms(sv.curvature(model, part, strategy=strategy), oracle(torch.sin, part))
     assert (len(LOG), CALLS) == before
 
 
@@ -161,6 +166,105 @@ def test_a_module_is_in_eval_mode_however_it_is_reached(strategy, monkeypatch):
     assert module.training
 
 
+class Act(enum.Enum):
+    TANH, SIN = "tanh", "sin"
+
+
+class Frozen(dict):
+    def __setitem__(self, key, value):
+        raise TypeError("frozen")
+
+
+class Identities(nn.Module):
+    """Its gain is 3 only if the objects that it compares are the same ones."""
+
+    table = {}
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.part, self.act = kind, nn.Identity(), Act.SIN
+        self.by_id, self.settings = {id(self.part): 3}, Frozen(gain=1.5)
+        self.settings.factor = 2
+        WEAK[self.part] = self.table[self.part] = 3
+
+    def forward(self, x):
+        FEATURES["gain"] = 3
+        return (x * getattr(self, "gain_" + self.kind)()).sin()
+
+    def gain_enum(self):
+        return 3 if self.act is Act("sin") else 1
+
+    def gain_id(self):
+        return self.by_id.get(id(self.part), 1)
+
+    def gain_weak(self):
+        return WEAK.get(self.part, 1)
+
+    def gain_stored(self):
+        return FEATURES.get("gain", 1)
+
+    def gain_dict(self):
+        return self.settings["gain"] * getattr(self.settings, "factor", 1)
+
+    def gain_class(self):
+        return self.table.get(self.part, 1)
+
+
+@both_paths
+@pytest.mark.parametrize("kind", ["enum", "id", "weak", "stored", "dict"])
+def test_stand_ins_keep_what_the_model_knows_by_identity(kind, strategy):
+    model, x = Identities(kind), rows(3, 2)
+    FEATURES.clear()
+    assert_terms(sv.curvature(model, x, strategy=strategy), oracle(lambda x: (3 * x).sin(), x))
+
+
+def test_the_layer_refuses_a_model_that_a_copy_does_not_equal(monkeypatch):
+    monkeypatch.setattr(Identities, "table", {})
+    with pytest.raises(ValueError, match="A copy of the model"):
+        sv.SpatialVariance(Identities("class").eval(), 2, 2).double()(rows(3, 2))
+
+
+def test_an_installed_packages_objects_are_not_walked():
+    sympy = pytest.importorskip("sympy")
+    model = Lambda(torch.sin)
+    model.formula = sympy.Symbol("a") ** 2
+    (found := reach.Reach()).add(model)
+    assert len(found._found) < 50
+
+
+class Freezing(nn.Linear):
+    def train(self, mode=True):
+        self.bias.requires_grad_(mode)
+        self.doubled = 2 * self.weight
+        return super().train(mode)
+
+    def forward(self, x):
+        y = F.linear(x, self.doubled, copy.deepcopy(self.bias.detach()))
+        if y.requires_grad:
+            y.register_hook(lambda grad: 5 * grad)
+        return y.sin()
+
+
+@both_paths
+def test_flags_hooks_and_weights_that_train_derives(strategy):
+    model, x = Freezing(3, 2).double().train(), rows(4, 3)
+    got = sv.curvature(model, x, strategy=strategy, differentiable=True)
+    assert model.bias.requires_grad
+    assert_terms(got, oracle(lambda x: F.linear(x, 2 * model.weight, model.bias).sin(), x))
+    assert torch.autograd.grad(got.hessian_gram.sum(), model.weight)[0].any()
+
+
+def test_weights_can_be_swapped_after_a_call():
+    model, x = mlp(3, 2), rows(4, 3)
+    gc.disable()
+    try:
+        sv.curvature(model, x)
+        torch.utils.swap_tensors(model[0].weight, mlp(3, 2)[0].weight)
+    finally:
+        gc.enable()
+    assert_terms(sv.curvature(model, x), oracle(model, x))
+
+
 def clamps_its_weight(x, layer):
     with torch.no_grad():
         layer.weight.clamp_(-0.1, 0.1)
@@ -224,7 +328,14 @@ class SelfReferring(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda m: m, lambda m: m.forward, lambda m: lambda x: m(x), functools.partial]
+    "wrap",
+    [
+        lambda m: m,
+        lambda m: m.forward,
+        lambda m: lambda x: m(x),
+        functools.partial,
+        lambda m: (lambda parts: lambda x: parts[0](x))([m]),
+    ],
 )
 def test_a_model_that_refers_to_itself_is_freed(wrap):
     model = SelfReferring()

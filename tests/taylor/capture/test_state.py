@@ -105,6 +105,17 @@ def context_variable():
     return variable.get, variable.set
 
 
+def matched():
+    owner = Config()
+
+    def read():
+        match owner:
+            case Config(value):
+                return value
+
+    return read, attribute(owner)[1]
+
+
 def queue():
     values = collections.deque()
     return lambda: values[-1], values.append
@@ -130,6 +141,7 @@ HOLDERS = {
     "ChainMap": lambda: behind(lambda inner: collections.ChainMap({}, inner)),
     "mapping proxy": lambda: behind(types.MappingProxyType),
     "deque": queue,
+    "match": matched,
     "namespace": lambda: attribute(types.SimpleNamespace()),
     "argparse": lambda: attribute(argparse.Namespace()),
     "dataclass": lambda: attribute(Config()),

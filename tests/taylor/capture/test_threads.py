@@ -6,8 +6,10 @@ import itertools
 import multiprocessing
 import os
 import random
+import signal
 import sys
 import threading
+import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -133,7 +135,7 @@ def test_threads_share_a_pose_model(training):
 
 
 def process_state():
-    modules, functions = vars(nn.Module), torch.autograd.Function.apply.__func__
+    modules, functions = vars(nn.Module), vars(torch.autograd.Function)["apply"]
     flags = torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled, gc.isenabled()
     modes = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
     return modules["_call_impl"], functions, flags, modes, torch.is_grad_enabled(), sys.getprofile()
@@ -210,3 +212,21 @@ def test_ctrl_c_at_any_moment_leaves_everything_as_it_was(options):
         assert [module.training for module in layer.modules()] == modes
         assert_close(layer.precompute(x).hessian_gram, want)
     assert stopped >= 20  # Python drops one that it raises while it closes a generator.
+
+
+def test_ctrl_c_inside_torch_waits_for_the_next_op(capsys):
+    def model(x):
+        signal.getsignal(signal.SIGINT)(signal.SIGINT, types.SimpleNamespace(f_globals=vars(torch)))
+        print("waited")
+        y = x.sin()
+        print("too far")
+        return y
+
+    before, usual = process_state(), signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            sv.curvature(model, torch.randn(2, 2))
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert capsys.readouterr().out == "waited\n" and process_state() == before

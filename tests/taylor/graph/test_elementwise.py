@@ -246,15 +246,16 @@ def reference(name):
     return torch.tensor(rows, dtype=torch.float64)
 
 
-def derivatives(function, points, **options):
+def derivatives(function, points, target=None, **options):
     """``(B, 2)``: the terms that pair the op with ``x`` and ``x²/2`` are its two derivatives."""
-    first, second = sv.curvature(with_probes(function), points, **options)
+    first, second = sv.curvature(with_probes(function, target), points, **options)
     return torch.stack([first[:, 2, 0], second[:, 2, 1]], 1).cpu()
 
 
 @functools.cache
-def with_probes(function):
-    return lambda x: torch.cat([x, x * x / 2, function(x)], 1)
+def with_probes(function, target=None):
+    """One model for each instruction set, since its plans are made for one."""
+    return lambda x, target=target: torch.cat([x, x * x / 2, function(x)], 1)
 
 
 def assert_derivatives(got, name, dtype, where):
@@ -276,7 +277,7 @@ def test_both_derivatives_by_value(name, dtype, device, monkeypatch):
     for target in set(loaded.targets) - {"cuda"}:
         monkeypatch.setattr(_native, "extension", lambda t=target: loaded._replace(cpu_target=t))
         for strategy in ("jets", "sweep"):
-            got = derivatives(function, x, strategy=strategy, backend="native")
+            got = derivatives(function, x, target, strategy=strategy, backend="native")
             assert_derivatives(got, name, dtype, (target, strategy))
     if name in FUNCTIONS and device.type == "cpu":
         assert "fused" in str(sv.explain(with_probes(function), x))
