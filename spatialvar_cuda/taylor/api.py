@@ -187,8 +187,8 @@ class _Call:
                 return terms
         raise ModelError(
             "A copy of the model does not give the model's output, so the terms would be wrong. "
-            "The usual cause is a table that is keyed by the model's own objects and kept on a "
-            "class or a Python module. Keep it on the model."
+            "The usual cause is code that compares one of the model's own objects with one that "
+            "is kept on a class or a Python module. Keep that one on the model."
         )
 
     def _replay(self, graph: bool, check: bool) -> tuple[Terms, Program, Tensor | None]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..._common.torch_private import MODULE_TABLES
+from ..errors import ModelError
 
 MAPPINGS = (dict, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 CONTAINERS = (*MAPPINGS, list, set, collections.deque, tuple)
@@ -132,7 +133,8 @@ class Reach:
 
     Some paths cannot be led anywhere else, such as a class attribute or a global that a property
     reads. What lies on those is shared, or the model would write one object and read another.
-    A module is always copied, since the sandbox can redirect calls of it.
+    A module is copied all the same, since the sandbox can redirect calls of it, unless a shared
+    table is keyed by it.
     """
 
     def __init__(self) -> None:
@@ -142,6 +144,7 @@ class Reach:
         self._names = {"forward", "train", "data"}
         self._unnamed: dict[str, list[tuple[Any, bool]]] = collections.defaultdict(list)
         self._globals: dict[str, list[tuple[Any, bool]]] = collections.defaultdict(list)
+        self._keys: set[int] = set()  # of shared tables
         self._reflective = False
         self._classes: set[tuple[type, bool]] = set()
         self._shared_globals: set[str] = set()
@@ -152,7 +155,7 @@ class Reach:
         while self._queue:
             while self._queue:
                 value, shared = self._queue.pop()
-                shared = shared and not isinstance(value, nn.Module)
+                shared = shared and (id(value) in self._keys or not isinstance(value, nn.Module))
                 known = self._found.get(id(value))
                 if known is None or (shared and not known[1]):
                     self._found[id(value)] = value, shared
@@ -164,6 +167,19 @@ class Reach:
     def can_copy(self, value: Any) -> bool:
         known = self._found.get(id(value))
         return known is not None and not known[1]
+
+    def check_shared(self, module: Any) -> None:
+        """Refuse a module that cannot be copied, if it may compute something else in eval mode."""
+        if id(module) not in self._keys or not isinstance(module, nn.Module) or not module.training:
+            return
+        code = getattr(type(module).forward, "__code__", None)
+        reads = "training" in self._names or code is None or "training" in names_in(code).attributes
+        if reads or type(module).train is not nn.Module.train:
+            raise ModelError(
+                f"The model's {type(module).__name__} is a key in a table on a class or a Python "
+                "module, so no copy in eval mode can stand in for it. Call .eval() on it, or keep "
+                "the table on the model."
+            )
 
     def is_stored(self, name: str) -> bool:
         """Whether the model may assign a global of this name."""
@@ -191,10 +207,10 @@ class Reach:
             self.modules.append(value)
             for name, part in list(vars(value).items()):
                 if name not in MODULE_TABLES and type(part) in CONTAINERS and len(part) > _FEW:
-                    self._follow_named(name, part, False)
+                    self._follow_named(name, part, shared)
                 elif name not in MODULE_TABLES or part:
-                    self._follow([part], False)
-            self._members(kind, False)
+                    self._follow([part], shared)
+            self._members(kind, shared)
         elif _is_container(kind):
             self._items(value, shared)
         elif kind is types.FunctionType:
@@ -217,6 +233,8 @@ class Reach:
 
     def _items(self, container: Any, shared: bool) -> None:
         if len(container) <= _MOST_ITEMS:
+            if shared and isinstance(container, (*MAPPINGS, set)):
+                self._keys.update(map(id, list(container)))
             self._follow(list(container), shared)
             self._follow(
                 list(container.values()) if isinstance(container, MAPPINGS) else (), shared

@@ -119,6 +119,7 @@ class StandIns:
         if (known := self._copies.get(id(value))) is not None:
             return known
         if not self.reach.can_copy(value):
+            self.reach.check_shared(value)
             return value
         kind = type(value)
         if issubclass(kind, CONTAINERS):

@@ -185,7 +185,9 @@ class Identities(nn.Module):
         self.kind, self.part, self.act = kind, nn.Identity(), Act.SIN
         self.by_id, self.settings = {id(self.part): 3}, Frozen(gain=1.5)
         self.settings.factor = 2
-        WEAK[self.part] = self.table[self.part] = 3
+        WEAK[self.part] = 3
+        if kind == "class":
+            self.table[self.part] = 3
 
     def forward(self, x):
         FEATURES["gain"] = 3
@@ -211,17 +213,27 @@ class Identities(nn.Module):
 
 
 @both_paths
-@pytest.mark.parametrize("kind", ["enum", "id", "weak", "stored", "dict"])
+@pytest.mark.parametrize("kind", ["enum", "id", "weak", "stored", "dict", "class"])
 def test_stand_ins_keep_what_the_model_knows_by_identity(kind, strategy):
     model, x = Identities(kind), rows(3, 2)
     FEATURES.clear()
     assert_terms(sv.curvature(model, x, strategy=strategy), oracle(lambda x: (3 * x).sin(), x))
 
 
-def test_the_layer_refuses_a_model_that_a_copy_does_not_equal(monkeypatch):
-    monkeypatch.setattr(Identities, "table", {})
+def test_a_key_of_a_shared_table_that_needs_eval_mode_is_refused(monkeypatch):
+    model = Identities("class")
+    model.part = nn.Dropout()
+    monkeypatch.setattr(Identities, "table", {model.part: 3})
+    with pytest.raises(ValueError, match="Dropout is a key in a table"):
+        sv.curvature(model, rows(3, 2))
+
+
+def test_the_layer_refuses_a_model_that_a_copy_does_not_equal():
+    library = types.ModuleType("library")
+    library.part = nn.Identity()
+    model = Lambda(lambda x, part: x.sin() * (3 if part is library.part else 1), library.part)
     with pytest.raises(ValueError, match="A copy of the model"):
-        sv.SpatialVariance(Identities("class").eval(), 2, 2).double()(rows(3, 2))
+        sv.SpatialVariance(model, 2, 2).double()(rows(3, 2))
 
 
 def test_an_installed_packages_objects_are_not_walked():
