@@ -1,8 +1,9 @@
 """The training loop: several learners, each with its own optimiser, on the same batches."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol, cast
 
@@ -163,6 +164,7 @@ class Learner:
         self._best_weights: dict[str, Tensor] | None = None
         self._step_losses: list[Tensor] = []
         self._start = {name: t.to("cpu", copy=True) for name, t in self._weights().items()}
+        self._beside: list[Learner] = []  # all that `train` is training
         # Between calls of `train`, by name: the value that training had reached, and the result.
         self._set_aside: dict[str, tuple[Tensor, Tensor]] | None = None
 
@@ -193,10 +195,10 @@ class Learner:
                 "A newer spatialvar_cuda may have written it."
             )
         self.module.load_state_dict(state["module"])
-        self.optimizer.load_state_dict(state["optimizer"])
+        self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
         if self._scheduler:
             self._scheduler.load_state_dict(state["scheduler"])
-        self.record = Record(**state["record"])
+        self.record = Record(**copy.deepcopy(state["record"]))
         self._best_weights, self._set_aside = state["best_weights"], state.get("set_aside")
         for ours, theirs in zip(self._averaged.values(), state["averaged"], strict=True):
             ours.copy_(theirs)
@@ -276,17 +278,19 @@ class Learner:
         """Call the user's code. Its ``ValueError`` is a breakdown only if the weights cause it.
 
         A covariance that is no longer finite and a wrong shape both raise one. They differ in
-        that the first goes away with the starting weights.
+        that the first goes away with the starting weights, of this learner and those beside it.
         """
         try:
             return function(*batch)
         except ValueError as error:
-            if self._works(function, batch, {}) or not self._works(function, batch, self._start):
+            if self._works(function, batch, False) or not self._works(function, batch, True):
                 raise
             raise FloatingPointError(error) from error
 
-    def _works(self, function: Callable[..., Any], batch: Sequence[Tensor], at: Weights) -> bool:
-        with self._holding(self._weights() | at):
+    def _works(self, function: Callable[..., Any], batch: Sequence[Tensor], start: bool) -> bool:
+        with ExitStack() as stack:
+            for each in self._beside or [self]:
+                stack.enter_context(each._holding(each._weights() | (each._start if start else {})))
             try:
                 function(*batch)
             except Exception:
@@ -315,7 +319,7 @@ class Learner:
     def _weights(self) -> Weights:
         """What training changes. The tensors share the module's memory."""
         named = self._trained | dict(self.module.named_buffers())
-        return {name: t.detach() for name, t in named.items() if not nn.parameter.is_lazy(t)}
+        return {name: t.detach() for name, t in named.items() if _is_writable(t)}
 
     def _assign(self, values: Weights) -> None:
         for name, tensor in self._weights().items():
@@ -357,6 +361,8 @@ def train(
         raise ValueError("learners must hold at least one Learner, got none.")
     modes = {module: module.training for each in learners for module in each.module.modules()}
     try:
+        for learner in learners:
+            learner._beside = learners
         while left := [e for e in learners if e.active and len(e.record.losses) < epochs]:
             epoch = min(len(each.record.losses) for each in left)
             if hasattr(batches, "set_epoch"):
@@ -368,6 +374,9 @@ def train(
         for module, training in modes.items():
             module.training = training
         raise
+    finally:
+        for learner in learners:
+            learner._beside = []
     for learner in learners:
         learner._finish()
 
@@ -383,6 +392,15 @@ def _run_epoch(learners: Sequence[Learner], batches: Iterable[Sequence[Tensor]])
                 learner._attempt(learner._step, batch)
     for learner in learners:
         learner._attempt(learner._end_epoch)
+
+
+def _is_writable(tensor: Tensor) -> bool:
+    """A sparse or an expanded buffer is a constant."""
+    if nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided:
+        return False
+    return all(
+        stride or size < 2 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
+    )
 
 
 def _mean_over_ranks(value: Tensor, module: nn.Module) -> float:

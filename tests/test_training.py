@@ -239,3 +239,34 @@ def test_cuda_graph_tracks_the_eager_run():
     eager, graphed = learner(**options), learner(cuda_graph=True, **options)
     train([eager, graphed], Batches(*line(70, "cuda"), batch_size=16), 10)
     assert graphed.record.losses == pytest.approx(eager.record.losses, rel=1e-3, abs=1e-6)
+
+
+def test_a_learner_that_reads_a_diverged_one_stops_alone():
+    x, y = torch.randn(2, 8, 2)
+    mean, head, other = (nn.Linear(2, 2) for _ in range(3))
+
+    def nll(x, y):
+        return sv.diagonal_nll(mean(x).detach(), head(x).exp(), y)
+
+    learners = [
+        Learner(mean, lambda x, y: (mean(x) - y).sum() * torch.nan, lr=0.1),
+        Learner(head, nll, lr=0.1),
+        Learner(other, lambda x, y: (other(x) - y).square().mean(), lr=0.1),
+    ]
+    train([learners[1], learners[0], learners[2]], [(x, y)] * 2, 3)
+    assert [each.record.diverged is None for each in learners] == [False, False, True]
+    assert len(learners[2].record.losses) == 3
+
+
+def test_constant_buffers_and_a_state_that_is_loaded_twice():
+    module, batches = nn.Linear(2, 2), [torch.randn(2, 8, 2)]
+    module.register_buffer("graph", torch.eye(2).to_sparse())
+    module.register_buffer("ones", torch.ones(1).expand(3), persistent=False)
+    learner = Learner(module, lambda x, y: (module(x) - y).square().mean(), lr=0.1, average=3)
+    train([learner], batches, 1)
+    state, weights = copy.deepcopy(learner.state_dict()), []
+    for _ in range(2):
+        learner.load_state_dict(state)
+        train([learner], batches, 3)
+        weights.append(module.weight.detach().clone())
+    assert weights[0].equal(weights[1]) and len(state["record"]["losses"]) == 1

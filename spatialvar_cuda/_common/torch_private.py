@@ -115,8 +115,13 @@ def attention_by_parts(
     return math(query, key, value, attn_mask, *args, **kwargs)[0]
 
 
+def version(tensor: Tensor) -> int:
+    """How often its memory has been written to."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_composite(op: OpOverload) -> bool:
-    return op._can_decompose()
+    return op.namespace != "prim" and op._can_decompose()
 
 
 # The state of this thread

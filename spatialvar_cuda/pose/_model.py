@@ -80,9 +80,8 @@ class PoseModel(nn.Module):
         observed = self._observed(known or {})
         size, like = self.config.crop_size, next(self.parameters())
         crop = to_tensor([ShrunkenImage.of(picture, frame, size).crop(frame, size)]).to(like)
-        dist = self.layer._distribution(in_eval_mode(self.layer.head), self.layer.precompute(crop))[
-            0
-        ]
+        head = in_eval_mode(self.layer.head)
+        dist = self.layer._distribution(head, self.layer.precompute(crop))[0]
         to_image = grid_to_image(frame, self.config.heatmap_size)
         shift = dist.mean.new_tensor(to_image[:2, 2]).repeat(self.config.joints)
         dist = dist.affine(shift=shift, scale=float(to_image[0, 0]))

@@ -25,7 +25,7 @@ from .capture.problem import Problem
 from .capture.stand_ins import Model
 from .capture.switches import hold, restoring, rounding
 from .capture.verify import agree, quickly_agree
-from .errors import ModelError, Unsupported
+from .errors import HiddenCurvature, ModelError, Unsupported
 from .explanation import Explanation, explain_autodiff, explain_plan
 from .export import exported_terms
 from .graph.program import Program
@@ -140,11 +140,11 @@ def _terms(
     model: Model, x: Tensor, context: tuple[Any, ...], options: Options, *rest: Any
 ) -> Terms:
     problem = Problem.of(canonical(model), x, context, options.at)
-    return restoring(_in_plain_modes, _Call(problem, options, *rest).terms, x, options)
+    return restoring(_in_plain_modes, _Request(problem, options, *rest).terms, x, options)
 
 
 @dataclass
-class _Call:
+class _Request:
     problem: Problem
     options: Options
     covariance: Tensor | None
@@ -161,6 +161,10 @@ class _Call:
             return self._fast(graph, self.mean if exact else None)
         except Unsupported as error:
             obstacle = str(error)
+        except HiddenCurvature:
+            if self.options.strategy != "auto":
+                raise
+            obstacle = "a norm or abs is exactly 0 for some input, so a limit must be taken"
         terms = self._slow(graph)
         if obstacle:
             _warn_once(self.problem.model, _SLOW.format(obstacle))

@@ -15,6 +15,10 @@ class ModelError(ValueError):
     """The model has no per-sample derivatives that could be trusted, by any strategy."""
 
 
+class HiddenCurvature(ModelError):
+    """A root is exactly 0, and the Hessian depends on its square."""
+
+
 class MixesSamples(ModelError):
     def __init__(self, *_: object) -> None:
         super().__init__(

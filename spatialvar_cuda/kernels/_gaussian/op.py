@@ -48,7 +48,7 @@ def evaluate(
     if backend == "torch" or needs_twin() or inlined:
         return _run(op, mean, target, parts, settings._replace(backend="torch"))
     if differentiated:
-        return _Differentiable.apply(op, settings, mean, target, *parts)
+        return _Evaluate.apply(op, settings, mean, target, *parts)
     return _FORWARD[op](mean, target, *parts, *settings)
 
 
@@ -115,7 +115,7 @@ _BACKWARD = define_op(
 )
 
 
-class _Differentiable(torch.autograd.Function):
+class _Evaluate(torch.autograd.Function):
     """Only ``log_prob`` has a backward kernel: the other ops are seldom differentiated."""
 
     @staticmethod

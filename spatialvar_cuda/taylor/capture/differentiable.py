@@ -19,6 +19,7 @@ from ..._common.torch_private import (
 )
 from ..errors import ModelError
 from ..graph.rules.rewrites import REWRITES
+from .repeats import Repeats
 from .shield import map_operands
 from .watch import tensors_in
 
@@ -40,6 +41,8 @@ class Differentiable(TorchFunctionMode):
         super().__init__()
         self._differentiating, self._in_function = torch.is_grad_enabled(), False
         self._no_grad = False  # as the model last set it
+        self._repeats = Repeats()
+        self._results: dict[int, Tensor] = {}  # of rewrites
         self._compared = WeakIdKeyDictionary()  # the operands of each comparison of two numbers
         self._controls = WeakIdKeyDictionary()
 
@@ -56,7 +59,7 @@ class Differentiable(TorchFunctionMode):
         if func is F.multi_head_attention_forward:  # so that the calls inside it come here too
             with self:
                 return _unchecked(func)(*args, **(kwargs or {}))
-        result = self._run(_rewritten, (func, *args), kwargs)
+        result = self._run(self._rewritten, (func, *args), kwargs)
         if name in _COMPARISONS and isinstance(result, Tensor) and not result.ndim:
             self._compared[result] = list(tensors_in(args))
         return result
@@ -92,6 +95,19 @@ class Differentiable(TorchFunctionMode):
             result = function(*args, **kwargs)
             return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
+    def _rewritten(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if func is F.scaled_dot_product_attention:
+            return attention_by_parts(*args, **kwargs)
+        number = self._repeats.number(func, args, kwargs)
+        if (result := self._results.get(number)) is not None:
+            result = result.clone()
+        elif func not in REWRITES or (result := REWRITES[func](*args, **kwargs)) is NotImplemented:
+            result = func(*args, **kwargs)
+        elif isinstance(result, Tensor) and not any(result is arg for arg in args):
+            self._results[number], result = result, result.clone()
+        self._repeats.note(result, number)
+        return result
+
     def _held(self, tensor: Tensor) -> Tensor:
         """A weight that is used under ``no_grad`` gets no gradient through the terms either."""
         fixed = tensor.requires_grad and (tensor.is_leaf or tensor in self._controls)
@@ -106,12 +122,6 @@ def _refuse_hidden_function(args: Any) -> None:
             "The model calls a custom autograd Function under no_grad, where its derivatives would "
             "be lost. Call it as Function.apply(...), or detach its input."
         )
-
-
-def _rewritten(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    rewrite = attention_by_parts if func is F.scaled_dot_product_attention else REWRITES.get(func)
-    result = NotImplemented if rewrite is None else rewrite(*args, **kwargs)
-    return func(*args, **kwargs) if result is NotImplemented else result
 
 
 def _thawed(tensor: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 
 import pytest
 import torch
@@ -101,7 +102,9 @@ def test_another_even_function_of_a_root_is_right_or_refused(name, form):
     want = oracle(lambda x: series(square(x)), x)[1]
     shared = (square(x) == 0).flatten()  # The series holds only for the roots that are 0.
     assert_terms([got[:, shared][..., shared]], [want[:, shared][..., shared]])
-    for strategy in ("auto", "jets", "sweep", "sketch"):
+    with pytest.warns(RuntimeWarning, match="a limit must be taken"):
+        torch.testing.assert_close(sv.curvature(model, x).hessian_gram, got)
+    for strategy in ("jets", "sweep", "sketch"):
         with pytest.raises(ValueError, match=name.removeprefix("linalg.").removeprefix("matrix_")):
             sv.curvature(model, x, strategy=strategy)
     assert sv.curvature(model, x, order=1).jacobian_gram.isfinite().all()
@@ -114,9 +117,37 @@ def test_the_product_of_two_roots_at_zero_is_refused(strategy):
         sv.curvature(lambda x: distance(x) * distance(2 * x - C), ROWS, strategy=strategy)
 
 
-def test_two_kinks_that_cancel_are_refused():
-    with pytest.raises(ValueError, match="abs"):
-        sv.curvature(lambda x: x.abs() + F.softplus(-2 * x.abs()), torch.zeros(1, 2))
+@pytest.mark.parametrize("strategy", ["auto", "autodiff"])
+@pytest.mark.parametrize("scale", [1e-12, 1, 1e5])
+def test_a_root_that_is_taken_twice_counts_once(scale, strategy):
+    def cancelling(x):
+        return scale * ((x - 1).abs() + F.softplus(-2 * (x - 1).abs()))
+
+    def matern(x):
+        return scale * (1 + 1.3 * (x - 1).norm(dim=1)) * (-1.3 * (x - 1).norm(dim=1)).exp()
+
+    def kinked(x):
+        return scale * (x - 1).abs() / (1 + (x - 1).abs())
+
+    x = torch.ones(1, 1)
+    for model, bend in ((cancelling, 1), (matern, 1.3**2), (kinked, 0)):
+        with warnings.catch_warnings(action="ignore"):  # of the slow path
+            got = sv.curvature(model, x, strategy=strategy).hessian_gram.item()
+        assert got / scale**2 == pytest.approx(bend**2, rel=1e-5)
+
+
+def test_roots_under_torch_func_inside_a_model():
+    model = torch.vmap(torch.func.grad(lambda row: row.norm() * row.abs().sqrt().sum()))
+    assert_terms(sv.curvature(model, ROWS + 5, strategy="autodiff"), oracle(model, ROWS + 5))
+
+
+def test_a_determinant_can_be_exported():
+    class Terms(nn.Module):
+        def forward(self, x):
+            return tuple(sv.curvature(torch.det, x))
+
+    x = torch.randn(2, 4, 4).double()
+    assert_terms(torch.export.export(Terms(), (x,)).module()(x), oracle(torch.det, x))
 
 
 def test_an_exported_model_gives_nan_in_place_of_the_error():
@@ -163,7 +194,7 @@ def test_gradients_through_the_terms_at_a_centre(strategy):
 
 def test_the_slow_path_reads_no_value_off_the_cpu():
     """On the meta device, a read of a value raises."""
-    x = torch.empty(2, 2, device="meta", requires_grad=True)
+    x = torch.empty(2, 2, device="meta", requires_grad=True).clone()
     y = REWRITES[torch.abs](x).cos() * REWRITES[torch.norm](x, 2, 1, True)
     (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
     assert torch.autograd.grad(slope.sum(), x)[0].is_meta

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from ...._common.torch_private import is_virtual
-from ...errors import ModelError
+from ...errors import HiddenCurvature
 
 _ZEROS = "spatialvar_cuda.zeros"  # in the metadata of the autograd node that a root's zeros pass
 _SPELLINGS = {
@@ -22,13 +22,13 @@ _SPELLINGS = {
 }
 
 
-def hidden_curvature(*names: str, slow: bool = True) -> ModelError:
+def hidden_curvature(*names: str, slow: bool = True) -> HiddenCurvature:
     ops = " or ".join(dict.fromkeys(_SPELLINGS.get(name, name) for name in names))
-    return ModelError(
+    return HiddenCurvature(
         f"For some input, {ops} is exactly 0, where it has no derivative, and the model's Hessian "
         "depends on its square. Write that part of the model in terms of the sum of squares, add "
         "a small number under the root, or pass order=1."
-        + ("" if slow else ' With strategy="autodiff", the limit is taken where there is one.')
+        + ("" if slow else ' With strategy="auto", the limit is taken where there is one.')
     )
 
 
@@ -78,7 +78,7 @@ def _limit(slope: Tensor | None, square: Tensor, zero: Tensor, name: str) -> Ten
     if any(own):
         bend = bends(zero.to(slope.dtype), True)[own.index(True)]
     # A slope that cancels, as that of (1 + r)·exp(-r) does, is 0 but for rounding.
-    level = zero & (slope.square() <= eps**1.5 * bend.abs())
+    level = zero & (slope.abs() <= eps**0.5 * bend.abs())
     # The product of two different roots has no such limit. Uneven weights bring it out.
     weights = _uneven(slope, 2) * level
     faulty = level.new_zeros(())

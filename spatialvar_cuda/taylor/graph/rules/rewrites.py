@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...._common.torch_private import dispatch_modes
+from ...._common.torch_private import dispatch_modes, in_transform
 from .derivatives import SERIES_REACH, polynomial, series_terms, sinc_series
 from .limits import is_stationary, root
 
@@ -29,7 +29,9 @@ def _rewrites(*names: str, recorded: bool = True) -> Callable[[Rewrite], Rewrite
 
     def register(formula: Rewrite) -> Rewrite:
         def rewrite(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
-            followed = any(_is_followed(value) for value in (*args, *kwargs.values()))
+            # A leaf is a weight. Under ``torch.func`` no value can be read.
+            operands = filter(_is_followed, (*args, *kwargs.values()))
+            followed = not in_transform() and any(each.grad_fn for each in operands)
             if out is not None or not followed or (not recorded and _is_recorded()):
                 return NotImplemented
             # Torch has other names for some arguments.
@@ -53,6 +55,7 @@ def _rewrites(*names: str, recorded: bool = True) -> Callable[[Rewrite], Rewrite
     return register
 
 
+_CDIST_ROWS = 25  # Past this, torch takes a matrix product, which is right away from 0.
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "ord": "p"}
 
 
@@ -206,10 +209,6 @@ _rewrites("xlog1py")(partial(_times_log, torch.special.xlog1py, -1))
 
 
 @_rewrites("det", recorded=False)
-def _determinant_unless_weight(matrix: Tensor) -> Any:
-    return NotImplemented if matrix.grad_fn is None else determinant(matrix)
-
-
 def determinant(matrix: Tensor) -> Any:
     if matrix.is_complex() or matrix.ndim < 2 or not 0 < matrix.shape[-1] == matrix.shape[-2]:
         return NotImplemented
@@ -315,7 +314,7 @@ def _hypot(a: Tensor, other: Tensor) -> Tensor:
 @_rewrites("sqrt", recorded=False)
 def _square_root(x: Tensor) -> Any:
     # Off the CPU this cannot look, and autograd's NaN at 0 stays.
-    if x.is_complex() or not x.is_cpu or x.all() or x.grad_fn is None:
+    if x.is_complex() or not x.is_cpu or x.all():
         return NotImplemented
     return root(x, "sqrt") if is_stationary(x, x == 0) else NotImplemented
 
@@ -365,6 +364,12 @@ def _distance(a: Tensor, other: Tensor, p: float = 2) -> Any:
 
 @_rewrites("cdist", recorded=False)
 def _distances(x1: Tensor, x2: Tensor, p: float = 2, compute_mode: Any = None) -> Any:
+    by_product = p == 2 and compute_mode != "donot_use_mm_for_euclid_dist"
+    if by_product and max(x1.shape[-2], x2.shape[-2]) > _CDIST_ROWS:
+        with torch.no_grad():
+            rounding = torch.finfo(x1.dtype).eps ** 0.25 * x1.norm(dim=-1, keepdim=True)
+            if (torch.cdist(x1, x2) > rounding).all():
+                return NotImplemented
     return _vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
 
 
@@ -383,7 +388,8 @@ def _normalize(x: Tensor, p: float = 2, dim: Any = 1, eps: float = 1e-12) -> Any
 
 @_rewrites("cosine_similarity", recorded=False)
 def _cosine(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    a, b = (_normalize(x, 2, dim, eps) for x in torch.broadcast_tensors(x1, x2))
+    dtype = torch.result_type(x1, x2)
+    a, b = (_normalize(x.to(dtype), 2, dim, eps) for x in torch.broadcast_tensors(x1, x2))
     return (a * b).sum(dim)
 
 
