@@ -16,6 +16,7 @@ from .._common.torch_private import (
     in_transform,
     saved_tensor_hooks,
     suspend_saved_tensor_hooks,
+    version,
 )
 from ..kernels._backend import Backend
 from ..kernels._ops import tracing
@@ -180,14 +181,18 @@ class _Request:
             memory.faithful.add(program.signature)
             return terms
         memory.forget()
+        # Another thread may be loading weights. That is ruled out only if everything repeats.
+        first, writes, precision = output, _writes(program), program.precision
         for _ in range(_TRIES):
             terms, program, output = self._replay(graph, True)
-            # Another thread may be loading weights. That is ruled out only if the output repeats.
             if output is None or program.signature in memory.faithful:
                 return terms
-            if agree(output, mean, program.precision):
-                return terms
-            if not agree(self.problem.real_mean(), mean, program.precision):
+            repeats = (
+                agree(output, first, precision)
+                and agree(self.problem.real_mean(), mean, precision)
+                and _writes(program) == writes
+            )
+            if not repeats:
                 return terms
         raise ModelError(
             "A copy of the model does not give the model's output, so the terms would be wrong. "
@@ -216,6 +221,10 @@ class _Request:
         except (ModelError, RuntimeError):  # Another thread may have been loading weights.
             pass
         return autodiff(self.problem.snapshot(), self.options, self.covariance, self.trace, graph)
+
+
+def _writes(program: Program) -> list[tuple[int, int]]:
+    return [(id(weight), version(weight)) for weight in program.weights]
 
 
 def _in_plain_modes(function: Callable[[bool, bool], T], x: Tensor, options: Options) -> T:

@@ -22,6 +22,7 @@ from torch.testing import assert_close
 
 import spatialvar_cuda as sv
 from spatialvar_cuda.pose import HourglassConfig, PoseModel
+from spatialvar_cuda.taylor import api
 
 pytestmark = pytest.mark.filterwarnings("error:spatialvar_cuda is using its exact but slow path")
 GAIN, HISTORY = 1.0, []
@@ -70,6 +71,21 @@ def test_four_threads_serve_while_a_fifth_reloads_weights(options, assign):
 
     assert all(result.isfinite().all() for result in beside(serve, reload, calls=6))
     assert_close(layer(x).covariance_matrix, copy.deepcopy(layer)(x).covariance_matrix)
+
+
+def test_a_reload_that_overlaps_every_replay_is_no_error(monkeypatch):
+    model, x, execute = network(), torch.randn(4, 3).double(), api.execute
+    usual, other = copy.deepcopy(model.state_dict()), network()
+
+    def overlapped(*arguments):
+        model.load_state_dict(other.state_dict())
+        terms = execute(*arguments)
+        model.load_state_dict(usual)
+        return terms
+
+    monkeypatch.setattr(api, "execute", overlapped)
+    got = sv.SpatialVariance(model, 3, 2).precompute(x)
+    assert_terms((got.jacobian_gram, got.hessian_gram), oracle(other, x))
 
 
 class Named(nn.Module):
