@@ -92,6 +92,7 @@ class Memory(Unwatched):
         if check[1] and check not in self._checked:
             if len(self._checked) > _CHECKS:
                 self._checked.clear()
+                self.faithful.clear()
             self._check_independence(problem, found.program)
             if check_values(problem, found.program, memory_limit):
                 self._checked.add(check)

@@ -99,6 +99,11 @@ class Problem:
             substitutes=Substitutes(snapshot=True),
         )
 
+    def _inputs(self) -> tuple[Any, ...]:
+        """``x`` and the context. The model gets copies, since it may work in place."""
+        given = (v.clone() if isinstance(v, Tensor) else v for v in self.arguments)
+        return next(given), *(self.nesting.build(given) if self.nesting else ())
+
     def run(self, swap: Swap, sandbox: Sandbox | None = None) -> tuple[Tensor, Tensor]:
         """Call the model with ``swap(point)`` for the point. Returns that, and the mean."""
         sandbox, grad = sandbox or Sandbox(), torch.is_grad_enabled()
@@ -111,10 +116,7 @@ class Problem:
         def prepare() -> Callable[[], tuple[Any, Tensor]]:
             if not self.x.is_cpu:
                 hold(NO_CUDNN)
-            # The model gets copies, since it may work in place.
-            given = (v.clone() if isinstance(v, Tensor) else v for v in self.arguments)
-            x = next(given)
-            context = self.nesting.build(given) if self.nesting else ()
+            x, *context = self._inputs()
             model, *context = sandbox.stand_in((self.model, *context))
             if (at := self.at) is not None:
                 return lambda: tapped(model, at, lambda: model(x, *context), followed)
@@ -140,9 +142,8 @@ class Problem:
 
     def real_mean(self) -> Tensor:
         """What the user's own model gives, with all that it does on the way."""
-        given = (v.clone() if isinstance(v, Tensor) else v for v in self.arguments)
         with torch.enable_grad():
-            output = self.model(next(given), *(self.nesting.build(given) if self.nesting else ()))
+            output = self.model(*self._inputs())
         mean = output[0] if isinstance(output, tuple | list) else output
         return mean.detach().reshape(len(self.x), -1)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._common.autograd_graph import autograd_nodes
 from ..._common.torch_private import OpOverload, backward_pass, is_composite, schema
 from ..errors import ModelError, Unsupported, disconnected
 from ..graph.nodes import Call, Detach, Missing, Node, Pick, Point, Source, Template
@@ -26,7 +27,6 @@ from .user_rules import EQUIVALENTS
 from .watch import (
     FILLS,
     Watch,
-    autograd_nodes,
     bind,
     custom_functions,
     function_name,

@@ -60,9 +60,10 @@ class Shield(TorchFunctionMode):
         shadows: The copy of each such storage.
     """
 
-    def __init__(self, watch: Watch, substitutes: Substitutes | None = None) -> None:
+    def __init__(self, watch: Watch) -> None:
         super().__init__()
-        self.watch, self.substitutes = watch, substitutes
+        self.watch = watch
+        self.substitutes: Substitutes | None = None
         self.shadows: dict[Any, Any] = {}
         self._followed: dict[int, tuple[Tensor, Tensor]] = {}
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}

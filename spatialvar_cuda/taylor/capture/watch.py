@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from ..._common.autograd_graph import autograd_nodes
 from ..._common.torch_private import DispatchMode, OpOverload, schema
 from ..errors import ModelError
 from .interrupts import raise_deferred
@@ -142,16 +143,6 @@ def _screen(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> No
                 f"The model normalises by batch statistics in eval mode ({op}), which mixes "
                 f"samples. {_ADVICE}"
             )
-
-
-def autograd_nodes(output: Tensor) -> Iterator[Any]:
-    """Each node of ``output``'s autograd graph."""
-    seen, stack = set(), [output.grad_fn]
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            yield node
-            stack.extend(child for child, _ in node.next_functions)
 
 
 def custom_functions(output: Tensor) -> list[Any]:

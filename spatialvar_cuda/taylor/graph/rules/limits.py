@@ -5,13 +5,11 @@ For ``r = √s`` the gradient in ``s`` is ``(∂f/∂r) / 2r``. If ``∂f/∂r``
 is 0, as in autograd.
 """
 
-from collections.abc import Iterator
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from ...._common.autograd_graph import autograd_nodes
 from ...._common.torch_private import is_virtual
 from ...errors import HiddenCurvature
 
@@ -44,7 +42,7 @@ def root(square: Tensor, name: str) -> Tensor:
 
 def is_stationary(values: Tensor, where: Tensor, order: int = 1) -> bool:
     """Whether the derivatives of ``values[where]`` of this ``order`` are 0 in every leaf."""
-    leaves = [step.variable for step in _steps(values) if hasattr(step, "variable")]
+    leaves = [step.variable for step in autograd_nodes(values) if hasattr(step, "variable")]
     parts = [values * where]
     for _ in range(order):
         total = sum((part * _uneven(part, 2)).real.sum() for part in parts)
@@ -61,7 +59,7 @@ def _limit(slope: Tensor | None, square: Tensor, zero: Tensor, name: str) -> Ten
     # In a pass that is not differentiated again, the limit would only multiply a gradient of 0.
     if not (torch.is_grad_enabled() and slope.requires_grad) or is_virtual(slope):
         return torch.zeros_like(slope)
-    roots = [step for step in _steps(slope) if _ZEROS in step.metadata]
+    roots = [step for step in autograd_nodes(slope) if _ZEROS in step.metadata]
     if not roots:
         return torch.zeros_like(slope)
     eps = torch.finfo(slope.dtype).eps
@@ -97,13 +95,3 @@ def _uneven(like: Tensor, mean: float) -> Tensor:
     """Numbers with no pattern, within 1 of ``mean``."""
     places = torch.arange(1, like.numel() + 1, device=like.device)
     return (places.cos() + mean).to(like.dtype).view(like.shape)
-
-
-def _steps(tensor: Tensor) -> Iterator[Any]:
-    """The nodes of autograd's graph behind ``tensor``."""
-    seen, stack = set(), [tensor.grad_fn]
-    while stack:
-        if (step := stack.pop()) is not None and step not in seen:
-            seen.add(step)
-            stack.extend(source for source, _ in step.next_functions)
-            yield step
