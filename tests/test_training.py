@@ -233,7 +233,7 @@ def test_an_exhausted_generator_is_named():
         train([learner()], iter([line()]), 2)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")
+@pytest.mark.gpu
 def test_cuda_graph_tracks_the_eager_run():
     options = {"device": "cuda", "lr": 1.0, "plateau": Plateau(patience=0)}
     eager, graphed = learner(**options), learner(cuda_graph=True, **options)

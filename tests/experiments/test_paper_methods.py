@@ -106,10 +106,9 @@ def test_a_stacked_trial_equals_a_plain_loop(method, device):
         assert record["scores"]["train"]["cmae"] == pytest.approx(cmae, rel=1e-5)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("method", METHODS)
 def test_a_replayed_cuda_graph_equals_eager_steps(method):
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     settings = replace(SETTINGS, epochs=8)
     arguments = problems_in_float64(settings), InFloat64(2, Layout(2)), settings
     replayed, eager = (

@@ -112,7 +112,7 @@ def test_a_named_backend_runs_or_raises():
         jacobian_gram(torch.zeros(1, 1, 1), backend="cuda")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["native", "triton"])
 def test_cuda_graph_replays_on_new_values(backend):
     shapes = [(3, 1, 2000), (2, 1, 2000), (2000,)]

@@ -220,7 +220,7 @@ def test_a_step_reads_no_value_when_validation_is_off(backend):
     assert not host_reads(*trained(backend=backend, validate_args=False))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_cuda_graph_capture_of_a_step():
     layer, x, y = trained("cuda")
     stream = torch.cuda.Stream()

@@ -33,7 +33,7 @@ def test_a_replay_stays_on_its_device_and_reads_no_value(name):
             assert all(term.is_meta for term in terms)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_every_rule_keeps_float32_accuracy_on_a_gpu():
     for name in BLOCKS:
         model, x = around(name), torch.randn(2, 3)
