@@ -4,11 +4,12 @@ import functools
 import importlib.util
 import os
 import warnings
+from collections.abc import Hashable
 from typing import Literal, NamedTuple, get_args
 
 import torch
 
-from . import _native
+from . import _first_use, _native
 
 Backend = Literal["auto", "native", "triton", "torch"]
 BACKENDS = get_args(Backend)
@@ -20,6 +21,10 @@ class Choice(NamedTuple):
 
     name: Backend
     reason: str
+
+
+class _Provisional(Exception):
+    """Carries a choice past the cache, since it holds only until a kernel can be checked."""
 
 
 def check_backend(backend: str) -> None:
@@ -35,16 +40,24 @@ def choose_backend(
     *,
     beyond_native: str | None = None,
     large: bool = False,
+    variant: tuple[Hashable, ...] = (),
 ) -> Choice:
     """Say which backend runs ``op``. One that is requested by name runs, or this raises.
+
+    On a GPU, ``"auto"`` takes only a kernel that has given its twin's results in this process,
+    and checks one that has not been tried yet. During a graph capture it passes over that one.
 
     Args:
         op: the kernel family, such as ``"gram"``, ``"contraction"`` or ``"jet_activation"``.
         beyond_native: why this call is past the native kernel's limits, if it is.
         large: the call fills Triton's tiles, so on a GPU ``"auto"`` tries Triton first.
+        variant: what Triton compiles this call for, as arguments of the family's ``miniature``.
     """
     check_backend(backend)
-    return _choose(op, backend, device, dtype, beyond_native, large)
+    try:
+        return _choose(op, backend, device, dtype, beyond_native, large, variant)
+    except _Provisional as provisional:
+        return provisional.args[0]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -55,6 +68,7 @@ def _choose(
     dtype: torch.dtype,
     beyond_native: str | None,
     large: bool,
+    variant: tuple[Hashable, ...],
 ) -> Choice:
     def obstacle(name: Backend) -> str | None:
         if name == "torch":
@@ -74,13 +88,25 @@ def _choose(
     if device.type == "cuda" and op in TRITON_OPS:
         order.insert(0 if large or op == "contraction" else 1, "triton")
     passed_over: list[str] = []
+    chosen: Backend = "torch"
+    final = True
     for name in order:
-        if (reason := obstacle(name)) is None:
-            return Choice(name, "; ".join(passed_over) or f"first choice on {device.type}")
+        kernel = _first_use.Kernel(op, name, device, dtype, variant if name == "triton" else ())
+        try:
+            reason = obstacle(name) or _first_use.fault(kernel)
+        except _first_use.Postponed as postponed:
+            reason, final = str(postponed), False
+        if reason is None:
+            chosen = name
+            break
         passed_over.append(reason)
-    if device.type in ("cpu", "cuda") and (missing := _native.why_not_on(device)):
-        _warn_once(missing)
-    return Choice("torch", "; ".join(dict.fromkeys(passed_over)))
+    else:
+        if device.type in ("cpu", "cuda") and (missing := _native.why_not_on(device)):
+            _warn_once(missing)
+    why = "; ".join(dict.fromkeys(passed_over)) or f"first choice on {device.type}"
+    if not final:
+        raise _Provisional(Choice(chosen, why))
+    return Choice(chosen, why)
 
 
 def why_no_triton(device: torch.device) -> str | None:

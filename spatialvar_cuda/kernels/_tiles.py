@@ -32,6 +32,11 @@ def pick(table: tuple[Tile, ...], n: int) -> Tile:
     return next((tile for tile in table if tile.rows >= n), table[-1])
 
 
+def shrunk(length: int) -> int:
+    """A length of a few steps that Triton compiles alike: it tells 1 and multiples of 16 apart."""
+    return length if length <= 1 else 144 + length % 16
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

@@ -12,6 +12,7 @@ from .._ops import define_op, needs_grad, needs_twin
 from . import twin
 
 _CPU_SLICE_UNITS = 2048  # four chunks, so that adding up the slices costs next to nothing
+_SEVERAL_TILES = _tiles.CONTRACTION[-1].rows + 1
 
 
 def contraction(
@@ -64,8 +65,9 @@ def _run(
     cotangents: Tensor, weight: Tensor | None, left: Tensor, right: Tensor | None, backend: str
 ) -> Tensor:
     dtype, device = cotangents.dtype, cotangents.device
-    chosen = choose_backend("contraction", backend, device, dtype).name
     (n, batch, units), m = cotangents.shape, left.shape[0]
+    variant = min(n, _SEVERAL_TILES), _tiles.shrunk(units), weight is not None, right is not None
+    chosen = choose_backend("contraction", backend, device, dtype, variant=variant).name
     if chosen == "torch" or not (n and batch and units and m):
         return twin.contraction(cotangents, weight, left, right).contiguous()
 

@@ -3,6 +3,7 @@
 Rows are ``(B, n, ...)`` and count as flattened to ``(B, n, K)``.
 """
 
+from collections.abc import Hashable
 from itertools import compress
 
 import torch
@@ -12,15 +13,20 @@ from .._backend import Backend, choose_backend
 from .._native import SUFFIX, address, launch
 from .._operands import check_like
 from .._ops import define_op
+from .._tiles import GRAM, shrunk
 from . import twin
 
 CUDA_ROWS = 56  # its float64 sums and staged columns take 40 KB; every GPU gives a block 48
 CPU_ROWS = 512  # bounds each thread's float64 sums at 2 MB
+_SEVERAL_TILES = GRAM[-1].rows + 1
 _TOO_MANY_ROWS = f"the kernel takes n up to {CPU_ROWS} on the CPU and {CUDA_ROWS} on CUDA"
 
 
-def _choose(backend: str, rows: Tensor) -> Backend:
-    """The backend for flattened rows. The twin serves those that are empty."""
+def _choose(backend: str, rows: Tensor, *form: Hashable) -> Backend:
+    """The backend for flattened rows. The twin serves those that are empty.
+
+    ``form`` is the op and its flags, as ``checks.miniature`` takes them.
+    """
     (_, n, length), on_cpu = rows.shape, rows.is_cpu
     choice = choose_backend(
         "gram",
@@ -29,6 +35,7 @@ def _choose(backend: str, rows: Tensor) -> Backend:
         rows.dtype,
         beyond_native=_TOO_MANY_ROWS if n > (CPU_ROWS if on_cpu else CUDA_ROWS) else None,
         large=not on_cpu and (length >= 1024 or (n >= 16 and length >= 128)),
+        variant=(min(n, _SEVERAL_TILES), shrunk(length), *form),
     )
     return choice.name if rows.numel() else "torch"
 
@@ -44,7 +51,7 @@ def _empty_gram(rows: Tensor, wide: bool, backend: str) -> Tensor:
 
 def _gram(rows: Tensor, wide: bool, backend: str) -> Tensor:
     rows = rows.flatten(2)
-    chosen = _choose(backend, rows)
+    chosen = _choose(backend, rows, "gram", wide)
     if chosen == "torch":
         return twin.gram(rows).to(torch.float64 if wide else rows.dtype)
     out = _empty_gram(rows, wide, backend)
@@ -68,7 +75,7 @@ def _check_assembly(x: Tensor, y: Tensor, k1: Tensor, k2: Tensor, k3: Tensor, ba
 
 def _assembly(x: Tensor, y: Tensor, k1: Tensor, k2: Tensor, k3: Tensor, backend: str) -> Tensor:
     x, y = x.flatten(2), y.flatten(2)
-    chosen = _choose(backend, y)
+    chosen = _choose(backend, y, "assembly", shrunk(x.shape[2]))
     if chosen == "torch" or not x.numel():
         return twin.assembly(x, y, k1, k2, k3).contiguous()
     batch, n, _ = x.shape
@@ -107,7 +114,7 @@ def _gram_backward(
 ) -> list[Tensor]:
     """The gradient of ``rows`` if it is wanted, then that of ``scale`` if it is."""
     flat = rows.flatten(2).contiguous()
-    chosen = _choose(backend, flat)
+    chosen = _choose(backend, flat, "backward", scale is not None, for_rows, for_scale)
     if chosen == "torch":
         twin_rows, twin_scale = twin.gram_backward(grad, rows, scale)
         return list(compress([twin_rows.contiguous(), twin_scale], [for_rows, for_scale]))

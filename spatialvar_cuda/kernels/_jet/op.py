@@ -7,6 +7,7 @@ from .. import _native
 from .._backend import Backend, check_backend, choose_backend
 from .._operands import check_leading, check_like
 from .._ops import define_op, needs_grad, needs_twin
+from .._tiles import shrunk
 from . import twin
 
 
@@ -65,7 +66,8 @@ def _run(
     d1: Tensor, d2: Tensor | None, first: Tensor, second: Tensor | None, pairs: Tensor, backend: str
 ) -> tuple[Tensor, Tensor]:
     dtype, device = first.dtype, first.device
-    chosen = choose_backend("jet_activation", backend, device, dtype).name
+    variant = shrunk(first.shape[1]), d2 is not None, second is not None
+    chosen = choose_backend("jet_activation", backend, device, dtype, variant=variant).name
     d1, first, pairs = d1.contiguous(), first.contiguous(), pairs.contiguous()
     d2 = None if d2 is None else d2.contiguous()
     second = None if second is None else second.contiguous()
