@@ -10,6 +10,7 @@ A failed build does not fail the install. Its cause is saved beside the package,
 its PyTorch twins and gives that cause in a warning. docs/install.md lists the switches.
 """
 
+import itertools
 import os
 import platform
 import re
@@ -25,6 +26,7 @@ from setuptools.command.build_ext import build_ext
 
 CSRC = Path(__file__).resolve().parent / "csrc"
 REPORT = "_build_report.txt"
+TENSOR_CORES = 80  # From this architecture on, the kernels have other source code.
 COMMON = ["-std=c++17", "-O3", "-DNDEBUG"]
 HOST = ["-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-fno-trapping-math"]
 AVX2 = ["-mavx2", "-mfma"]
@@ -69,13 +71,16 @@ def openmp_flags(compiler):
 
 
 def architecture_flags():
-    """Machine code for each architecture, and PTX of the oldest for every other GPU."""
+    """Machine code for each architecture, and for every other GPU, PTX of the oldest that fits."""
     wanted = os.environ.get("SPATIALVAR_CUDA_ARCHS", "75 80 90").replace(".", "")
     archs = sorted(map(int, re.findall(r"\d+", wanted)))
     if not archs:
         raise BuildError(f"SPATIALVAR_CUDA_ARCHS must look like '80 90', got {wanted!r}")
-    codes = ",".join([f"compute_{archs[0]}", *(f"sm_{arch}" for arch in archs)])
-    return [f"-gencode=arch=compute_{archs[0]},code=[{codes}]"]
+    flags = []
+    for _, (oldest, *later) in itertools.groupby(archs, lambda arch: arch >= TENSOR_CORES):
+        codes = ",".join([f"compute_{oldest}", *(f"sm_{arch}" for arch in (oldest, *later))])
+        flags.append(f"-gencode=arch=compute_{oldest},code=[{codes}]")
+    return flags
 
 
 def compile_steps(compiler, nvcc):

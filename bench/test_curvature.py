@@ -98,9 +98,9 @@ def test_planner(case, race, monkeypatch):
         return Contender(call, refresh=lambda: monkeypatch.setattr(_api, "plan", planner))
 
     def list_others(program, options, job):
-        best = _planner.plan(program, options, job)
+        best, limit = _planner.plan(program, options, job), options.limit_on(job.device)
         for plan in _planner.candidates(program, options, job):
-            hopeful = plan.seconds <= HOPELESS * best.seconds and plan.bytes <= options.memory_limit
+            hopeful = plan.seconds <= HOPELESS * best.seconds and plan.bytes <= limit
             if hopeful and plan.seconds != best.seconds:
                 span = ", span" * (plan.section is not program.section)
                 others[f"{plan.strategy}, {plan.form}{span}"] = planning(lambda *_, one=plan: one)

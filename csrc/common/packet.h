@@ -10,6 +10,7 @@ struct alignas(16) Packet {
   static constexpr int kSize = 16 / sizeof(T);
   T values[kSize];
 
+  Packet() = default;
   SV_HD explicit Packet(T value) {
     for (T& each : values) each = value;
   }

@@ -49,6 +49,18 @@ SV_HD void store(T* to, Vec<T, Lanes> value) {
 template <class T>
 SV_HD Vec<T> splat(T value) { return value - Vec<T>{}; }
 
+template <class T, class Function>
+SV_HD Vec<T> lanewise(Vec<T> x, Function function) {
+  for (int i = 0; i < kWidth<T>; ++i) x[i] = function(x[i]);
+  return x;
+}
+
+// Shifts the bits of each number to the left.
+template <class T>
+SV_HD Vec<T> shift_bits(Vec<T> x, int places) {
+  return (Vec<T>)((Vec<std::make_unsigned_t<Integer<T>>>)x << places);
+}
+
 // Stops the compiler from loading a value again for each use, which would crowd the load ports.
 template <class V>
 SV_HD void keep_in_register([[maybe_unused]] V& value) {

@@ -21,9 +21,11 @@
 #ifdef __CUDACC__
 #define SV_HD __host__ __device__ __forceinline__
 #define SV_UNROLL _Pragma("unroll")
+#define SV_UNROLL_BY(times) _Pragma(SV_STRING(unroll times))
 #else
 #define SV_HD inline __attribute__((always_inline))
 #define SV_UNROLL _Pragma("GCC unroll 16")
+#define SV_UNROLL_BY(times)
 #endif
 
 namespace sv {

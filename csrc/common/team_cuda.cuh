@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <map>
+#include <mutex>
 #include <stdexcept>
 #include <string>
 
@@ -52,10 +54,10 @@ constexpr size_t kDefaultSharedBytes = 48 * 1024;
 // Asking for two blocks an SM leaves ptxas 128 registers or more. Unasked, it spills to fit more.
 template <int Lanes, class Body>
 __global__ void __launch_bounds__(Lanes > 32 ? Lanes : kBlockThreads, 2)
-    team_kernel(const Body body, int64_t items, unsigned pitch) {
+    team_kernel(const __grid_constant__ Body body, int64_t items, unsigned pitch) {
   extern __shared__ __align__(16) char shared[];
-  const unsigned slot = threadIdx.x / Lanes;
-  const int64_t item = int64_t(blockIdx.x) * (blockDim.x / Lanes) + slot;
+  const unsigned slot = Lanes > 32 ? 0 : threadIdx.x / Lanes;
+  const int64_t item = int64_t(blockIdx.x) * (Lanes > 32 ? 1 : blockDim.x / Lanes) + slot;
   if (item >= items) return;
   constexpr unsigned width = CudaTeam<Lanes>::warp_lanes;
   const unsigned mask = (0xffffffffu >> (32 - width)) << (threadIdx.x % 32 / width * width);
@@ -68,6 +70,19 @@ inline void check_cuda(cudaError_t status) {
   throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
 }
 
+// A kernel's allowance only grows, since another thread or a captured graph may count on it.
+template <int Lanes, class Body>
+void allow_shared_bytes(size_t bytes) {
+  static std::mutex mutex;
+  static std::map<int, size_t> allowed;  // by device
+  const std::lock_guard<std::mutex> lock(mutex);
+  size_t& known = allowed[context().device];
+  if (bytes <= known) return;
+  check_cuda(cudaFuncSetAttribute(team_kernel<Lanes, Body>,
+                                  cudaFuncAttributeMaxDynamicSharedMemorySize, int(bytes)));
+  known = bytes;
+}
+
 // Scratch is shared memory. Every GPU has 48 KB for a team; more is asked of the device.
 template <int Lanes, class Body>
 void launch_cuda(const Body& body, int64_t items, size_t scratch_bytes) {
@@ -78,12 +93,11 @@ void launch_cuda(const Body& body, int64_t items, size_t scratch_bytes) {
   const int64_t blocks = ceil_div(items, teams);
   if (blocks > INT32_MAX) throw std::length_error("too many work items for one CUDA launch");
   check_cuda(cudaSetDevice(context().device));
-  const auto kernel = team_kernel<Lanes, Body>;
   if (teams * pitch > kDefaultSharedBytes - 256)  // sum() has a little static memory
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    int(teams * pitch)));
-  kernel<<<unsigned(blocks), teams * Lanes, teams * pitch,
-           static_cast<cudaStream_t>(context().stream)>>>(body, items, unsigned(pitch));
+    allow_shared_bytes<Lanes, Body>(teams * pitch);
+  const auto stream = static_cast<cudaStream_t>(context().stream);
+  team_kernel<Lanes, Body>
+      <<<unsigned(blocks), teams * Lanes, teams * pitch, stream>>>(body, items, unsigned(pitch));
   check_cuda(cudaGetLastError());
 }
 

@@ -2,9 +2,11 @@
 #pragma once
 
 #include "fused/math.h"
-#include "fused/tile.h"
+#include "fused/steps.h"
 
 namespace sv::SV_TARGET::fused {
+
+using namespace fused_steps;
 
 template <class T>
 struct Derivatives {
@@ -88,22 +90,13 @@ SV_HD Derivatives<T> power_of(Vec<T> value, Vec<T> inverse, T power) {
   return {value, first, (power - 1) * first * inverse};
 }
 
-// Replaces the arguments in the table's plane of values by f, and fills the other two planes.
-template <class T>
-void evaluate(const Step& step, T* values, T* firsts, T* seconds, Index length) {
+// Calls run(function) with the step's function, which takes a Vec<T> and gives its Derivatives.
+template <class T, class Run>
+SV_HD void with_function(const Step& step, const Run& run) {
   using V = Vec<T>;
   using D = Derivatives<T>;
   const T p = step.scalars[0], q = step.scalars[1], r = step.scalars[2];
   const V zero{}, one = splat<T>(1);
-  const auto run = [=](auto function) {
-    for (Index e = 0; e < length; e += kWidth<T>) {
-      const D f = function(load(values + e));
-      store(values + e, f.value);
-      store(firsts + e, f.first);
-      store(seconds + e, f.second);
-    }
-  };
-
   switch (static_cast<Function>(step.first)) {
     case Function::kRelu:
       return run([=](V x) { return D{x <= 0 ? zero : x, x <= 0 ? zero : one, zero}; });
@@ -130,64 +123,28 @@ void evaluate(const Step& step, T* values, T* firsts, T* seconds, Index length) 
     case Function::kExp:
       return run([](V x) { return D{full_exp<T>(x), full_exp<T>(x), full_exp<T>(x)}; });
     case Function::kLog:
-      return run([](V x) { return D{lanewise_log<T>(x), 1 / x, -(1 / x) * (1 / x)}; });
+      return run([](V x) { return D{logarithm<T>(x), 1 / x, -(1 / x) * (1 / x)}; });
     case Function::kSin:
       return run([](V x) {
-        const V sine = lanewise_sin<T>(x);
-        return D{sine, lanewise_cos<T>(x), -sine};
+        const V value = sine<T>(x);
+        return D{value, cosine<T>(x), -value};
       });
     case Function::kCos:
       return run([](V x) {
-        const V cosine = lanewise_cos<T>(x);
-        return D{cosine, -lanewise_sin<T>(x), -cosine};
+        const V value = cosine<T>(x);
+        return D{value, -sine<T>(x), -value};
       });
     case Function::kSqrt:
       return run([](V x) {
-        const V root = lanewise_sqrt<T>(x), first = T(0.5) / root;
+        const V root = square_root<T>(x), first = T(0.5) / root;
         return D{root, first, first / (-2 * x)};
       });
     case Function::kRsqrt:
-      return run([](V x) { return power_of<T>(1 / lanewise_sqrt<T>(x), 1 / x, -0.5); });
+      return run([](V x) { return power_of<T>(1 / square_root<T>(x), 1 / x, -0.5); });
     case Function::kReciprocal:
       return run([](V x) { return power_of<T>(1 / x, 1 / x, -1); });
     case Function::kSquare:
       return run([=](V x) { return D{x * x, 2 * x, 2 * one}; });
-  }
-}
-
-// Fills the table of an activation. A scale and shift before it are folded in: the derivatives
-// are those of f(scale * z + shift) in z, so neither pass spends a step on a batch norm.
-template <class T>
-void tabulate(const Tile<T>& tile, const Step& step, Range range) {
-  if (range.begin == range.end) return;
-  const Index samples = tile.layout.samples, length = (range.end - range.begin) * samples;
-  const Rows<T> a = tile[step.a];
-  T *firsts = tile[step.b][range.begin], *seconds = tile.plane(step.b, 1)[range.begin];
-  T* values = tile.plane(step.b, 2)[range.begin];
-  const T* scales = step.second == kAbsent ? nullptr : tile.scales(step.second);
-  const Repeater<T> repeat = tile.repeater();
-  const Bits<T> lane = positions<T>() >> __builtin_ctzll(samples);
-  const Index lanes = kWidth<T> / samples;
-  // The vector of the table that starts at row `first`, from one vector for each of its rows.
-  const auto pack = [&](Index first, auto row) {
-    Vec<T> packed = row(first);
-    for (Index k = 1; k < smaller(lanes, range.end - first); ++k) {
-      packed = lane == Integer<T>(k) ? row(first + k) : packed;
-    }
-    return packed;
-  };
-
-  const Index size = step.out.size;
-  for (Index e = 0, first = range.begin; e < length; e += kWidth<T>, first += lanes) {
-    store(values + e, pack(first, [&](Index u) {
-      return scales ? repeat(a[u]) * scales[u] + scales[size + u] : repeat(a[u]);
-    }));
-  }
-  evaluate(step, values, firsts, seconds, length);
-  for (Index e = 0, first = range.begin; scales && e < length; e += kWidth<T>, first += lanes) {
-    const Vec<T> scale = pack(first, [&](Index u) { return splat(scales[u]); });
-    store(firsts + e, load(firsts + e) * scale);
-    store(seconds + e, load(seconds + e) * scale * scale);
   }
 }
 

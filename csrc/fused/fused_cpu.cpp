@@ -3,10 +3,11 @@
 // Each thread takes tiles of samples through every step in its own scratch memory, which stays in
 // cache, and writes those samples' Grams. When there are too few tiles for that, the threads take
 // each tile together and share its rows. Sums run in a fixed order, so reruns agree bit for bit.
-#include "fused/contract.h"
-#include "fused/gram.h"
-#include "fused/matmul.h"
-#include "fused/rows.h"
+#include "fused/cpu/contract.h"
+#include "fused/cpu/gram.h"
+#include "fused/cpu/matmul.h"
+#include "fused/cpu/rows.h"
+#include "fused/gpu/layout.h"
 
 #include <stdexcept>
 
@@ -60,17 +61,11 @@ void list_pairs(const Tile<T>& tile) {
 template <class T>
 void make_coefficients(const Tile<T>& tile, Index which) {
   const Coefficients& spec = tile.list.coefficients()[which];
-  const auto read = [&](Index tensor, Index u, T absent) {
-    return tensor == kAbsent ? absent : element<T>(tile.tensors[tensor], u);
-  };
   T *scales = tile.scales(which), *shifts = scales + spec.size;
   for (Index u = 0; u < spec.size; ++u) {
-    double scale = spec.scalars[0] * read(spec.weight, u, 1);
-    double shift = spec.scalars[1] * read(spec.bias, u, 0) + spec.scalars[2];
-    if (spec.variance != kAbsent) scale /= __builtin_sqrt(read(spec.variance, u, 1) + spec.eps);
-    if (spec.mean != kAbsent) shift -= scale * read(spec.mean, u, 0);
-    scales[u] = scale;
-    shifts[u] = shift;
+    const Affine<T> made = affine<T, double>(spec, tile.tensors, u);
+    scales[u] = made.scale;
+    shifts[u] = made.shift;
   }
 }
 
@@ -166,6 +161,9 @@ Index vector_bytes() { return kVectorBytes; }
 SV_EXPORT("fused_vector_bytes", vector_bytes);
 SV_EXPORT("fused_workspace_f32", workspace_bytes<float>);
 SV_EXPORT("fused_workspace_f64", workspace_bytes<double>);
+// Exported here so that a build with no CUDA can still plan for a GPU.
+SV_EXPORT("fused_resident_bytes", fused_gpu::resident_bytes);
+SV_EXPORT("fused_stepwise_bytes", fused_gpu::stepwise_bytes);
 SV_EXPORT("fused_f32", run<float>);
 SV_EXPORT("fused_f64", run<double>);
 

@@ -1,7 +1,13 @@
-// Transcendental functions on whole vectors. NaN passes through all of them.
+// Transcendental functions on whole vectors, which on a GPU hold one number. NaN passes through.
 #pragma once
 
+#include <cmath>
+
+#if defined(__CUDACC__) || defined(SV_SCALAR)
+#include "common/scalar.h"
+#else
 #include "common/simd.h"
+#endif
 
 namespace sv::SV_TARGET::fused {
 
@@ -16,20 +22,15 @@ SV_HD Vec<T> magnitude(Vec<T> x) {
   return x < 0 ? -x : x;
 }
 
-// Applies the C library's function to each lane.
-#define SV_LANEWISE(name)                                                       \
-  template <class T>                                                            \
-  SV_HD Vec<T> lanewise_##name(Vec<T> x) {                                  \
-    for (int i = 0; i < kWidth<T>; ++i) {                                       \
-      x[i] = sizeof(T) == 4 ? __builtin_##name##f(x[i]) : __builtin_##name(x[i]); \
-    }                                                                           \
-    return x;                                                                   \
+#define SV_LANEWISE(name, function)                                \
+  template <class T>                                               \
+  SV_HD Vec<T> name(Vec<T> x) {                                    \
+    return lanewise<T>(x, [](T value) { return function(value); }); \
   }
-SV_LANEWISE(erfc)
-SV_LANEWISE(log)
-SV_LANEWISE(sin)
-SV_LANEWISE(cos)
-SV_LANEWISE(sqrt)
+SV_LANEWISE(logarithm, std::log)
+SV_LANEWISE(sine, std::sin)
+SV_LANEWISE(cosine, std::cos)
+SV_LANEWISE(square_root, std::sqrt)
 #undef SV_LANEWISE
 
 constexpr double inverse_factorial(int k) { return k ? inverse_factorial(k - 1) / k : 1.0; }
@@ -65,8 +66,7 @@ SV_HD Exponential<T> exponential(Vec<T> x) {
   const Vec<T> shifted = x * T(1.44269504088896340736) + rounder;
   const Vec<T> n = shifted - rounder;
   const Vec<T> r = x - n * log2_high - n * log2_low;
-  using Unsigned = Vec<std::make_unsigned_t<Integer<T>>>;
-  const Vec<T> power = (Vec<T>)((Unsigned)shifted << mantissa);
+  const Vec<T> power = shift_bits<T>(shifted, mantissa);
   const Vec<T> excess = exp_series<T, 1, single ? 7 : 13>(r) * r;
   return {power * excess + power, power * excess + (power - 1)};
 }
@@ -94,7 +94,7 @@ template <class T>
 SV_HD Vec<T> normal_cdf(Vec<T> x, Vec<T> bell) {
   constexpr T root_half = 0.70710678118654752440;
   if constexpr (sizeof(T) == 8) {
-    return lanewise_erfc<T>(-x * root_half) / 2;
+    return lanewise<T>(-x * root_half, [](T z) { return std::erfc(z); }) / 2;
   } else {
     // erfc(z) = exp(-z^2) t p(t - 1/2) with t = 1 / (1 + z/2). p is a least-squares fit whose
     // relative error is 5e-8 wherever exp(-z^2) does not underflow.

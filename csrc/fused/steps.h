@@ -2,7 +2,9 @@
 // spatialvar_cuda/kernels/_fused/packing.py packs these structs, field for field.
 #pragma once
 
-#include <cstdint>
+#include <cmath>
+
+#include "common/team.h"
 
 namespace sv {
 
@@ -11,8 +13,9 @@ using Index = int64_t;
 namespace fused_steps {
 
 constexpr Index kAbsent = -1;
+constexpr Index kTableGrain = 16;  // Each plane of a table is padded to a multiple of so many rows.
 
-// A block has one row per feature, and a row is [lane][sample of the tile].
+// A block has one row per feature, and a row holds every lane of every sample of a tile.
 enum class Arena : Index {
   kZeros,       // An absent operand.
   kJets,        // Lanes: the value, then m tangents, then the pairs a <= b, as far as needed.
@@ -39,8 +42,9 @@ enum class Op : Index {
   kWeigh,      // + every lane of a times the first lane of b
   kSum,        // + scalars[0] * the sum of the rows of a
   kMax,        //   the largest value in a, with no derivatives
-  kRoute,      // + rows of a, moved by routes[first : first + second]
-  kContract,   //   adds to the Hessian: cotangent a, jet b, and the table or other factor c
+  kRoute,      // + rows of a, moved by routes[first : first + second], sorted by `to`
+  kContract,   //   adds to the Hessian, as `first` steps have done before it:
+               //   cotangent a, jet b, and the table or other factor c
   kJacobian,   //   writes the Gram of a jet's tangents, or of the input's cotangent
   kFinish,     //   writes the Hessian's Gram and trace, and the values of the output a
 };
@@ -79,11 +83,11 @@ struct StepList {
   Index jet_rows, cotangent_rows, table_rows;
   Index step_count, coefficient_count, coefficient_elements;
   // The steps, coefficients and routes follow, in that order.
-  const Step* steps() const { return reinterpret_cast<const Step*>(this + 1); }
-  const Coefficients* coefficients() const {
+  SV_HD const Step* steps() const { return reinterpret_cast<const Step*>(this + 1); }
+  SV_HD const Coefficients* coefficients() const {
     return reinterpret_cast<const Coefficients*>(steps() + step_count);
   }
-  const Route* routes() const {
+  SV_HD const Route* routes() const {
     return reinterpret_cast<const Route*>(coefficients() + coefficient_count);
   }
 };
@@ -93,6 +97,42 @@ struct Strided {
   const void* data;
   Index row_stride, column_stride;
 };
+
+// No kernel writes the tensors that it is given, so a GPU may read them through its read-only path.
+template <class T>
+SV_HD T read_only(const T* address) {
+#ifdef __CUDA_ARCH__
+  return __ldg(address);
+#else
+  return *address;
+#endif
+}
+
+template <class T>
+SV_HD T element(const Strided& tensor, Index row, Index column = 0) {
+  const Index place = row * tensor.row_stride + column * tensor.column_stride;
+  return read_only(static_cast<const T*>(tensor.data) + place);
+}
+
+template <class T>
+struct Affine {
+  T scale, shift;
+};
+
+// The coefficients of feature u, from tensors of type T, in the arithmetic of Wide.
+template <class T, class Wide>
+SV_HD Affine<T> affine(const Coefficients& spec, const Strided* tensors, Index u) {
+  const auto read = [&](Index tensor, T absent) -> Wide {
+    return tensor == kAbsent ? absent : element<T>(tensors[tensor], u);
+  };
+  const Wide weight = read(spec.weight, 1), bias = read(spec.bias, 0);
+  const Wide mean = read(spec.mean, 0), variance = read(spec.variance, 1);
+  Wide scale = Wide(spec.scalars[0]) * weight;
+  Wide shift = Wide(spec.scalars[1]) * bias + Wide(spec.scalars[2]);
+  if (spec.variance != kAbsent) scale /= std::sqrt(variance + Wide(spec.eps));
+  if (spec.mean != kAbsent) shift -= scale * mean;
+  return {T(scale), T(shift)};
+}
 
 }  // namespace fused_steps
 }  // namespace sv

@@ -29,6 +29,14 @@ def recording() -> bool:
         return True
 
 
+def current_stream(device: int) -> int:
+    """The handle of a GPU's current stream. The public route costs more than a launch."""
+    try:
+        return _C._cuda_getCurrentRawStream(device)
+    except AttributeError:
+        return torch.cuda.current_stream(device).cuda_stream
+
+
 def dispatch_modes() -> list[Any]:
     return [_C._get_dispatch_stack_at(k) for k in range(_C._len_torch_dispatch_stack())]
 

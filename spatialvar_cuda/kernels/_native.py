@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._common.torch_private import current_stream
+
 SUFFIX = {torch.float32: "f32", torch.float64: "f64"}
 CPU_TARGETS = ("baseline", "avx2", "avx512")
 Kernels = dict[str, Callable[..., int]]
@@ -108,6 +110,7 @@ def launch(kernel: str, device: torch.device, *args: int | float) -> int:
     loaded = extension()
     if device == _CPU or device.type == "cpu":  # reading `type` costs as much as the call
         return loaded.targets[loaded.cpu_target or ""][kernel](torch.get_num_threads(), 0, 0, args)
+    if (index := device.index) is not None and index == torch.cuda.current_device():
+        return loaded.targets["cuda"][kernel](1, index, current_stream(index), args)
     with torch.cuda.device(device):
-        stream = torch.cuda.current_stream().cuda_stream
-        return loaded.targets["cuda"][kernel](1, torch.cuda.current_device(), stream, args)
+        return launch(kernel, torch.device("cuda", torch.cuda.current_device()), *args)

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+import torch
+
+from ..kernels import _card
 from ..kernels._backend import Backend, check_backend
 
 Strategy = Literal["auto", "jets", "sweep", "autodiff", "sketch"]
 STRATEGIES = get_args(Strategy)
-DEFAULT_MEMORY_LIMIT = 2**30
+CPU_MEMORY_LIMIT = 2**30
 DEFAULT_PROBES = 64
 
 
@@ -20,7 +23,7 @@ class Options:
     at: str | None = None
     order: int = 2
     differentiable: bool = False
-    memory_limit: float = DEFAULT_MEMORY_LIMIT
+    memory_limit: float | None = None
     probes: int | None = None
 
     def __post_init__(self) -> None:
@@ -33,10 +36,9 @@ class Options:
             raise ValueError(f"order must be 1 or 2, got {self.order!r}.")
         if not isinstance(self.differentiable, bool):
             raise TypeError(f"differentiable must be True or False, got {self.differentiable!r}.")
-        if not isinstance(self.memory_limit, int | float) or not self.memory_limit > 0:
-            raise ValueError(
-                f"memory_limit must be a positive number of bytes, got {self.memory_limit!r}."
-            )
+        limit = self.memory_limit
+        if limit is not None and not (isinstance(limit, int | float) and limit > 0):
+            raise ValueError(f"memory_limit must be a positive number of bytes, got {limit!r}.")
         if self.probes is not None:
             if self.strategy != "sketch":
                 raise ValueError(
@@ -44,3 +46,14 @@ class Options:
                 )
             if not isinstance(self.probes, int) or self.probes < 1:
                 raise ValueError(f"probes must be a positive integer, got {self.probes!r}.")
+
+    def limit_on(self, device: torch.device) -> float:
+        """``memory_limit``, which on a GPU is by default a third to two thirds of what is free.
+
+        It is a power of two there, so that a plan outlasts small changes.
+        """
+        if self.memory_limit is not None:
+            return self.memory_limit
+        if (card := _card.card_of(device)) is None:
+            return CPU_MEMORY_LIMIT
+        return 1 << max(1, _card.free_bytes(device, card) // 3).bit_length()

@@ -20,7 +20,7 @@ from .._common.torch_private import (
 )
 from ..kernels._backend import Backend
 from ..kernels._ops import tracing
-from ._options import DEFAULT_MEMORY_LIMIT, Options, Strategy
+from ._options import CPU_MEMORY_LIMIT, Options, Strategy
 from .capture.cache import Recording, canonical, memory_of
 from .capture.problem import Problem
 from .capture.stand_ins import Model
@@ -62,7 +62,7 @@ def curvature(
     order: int = 2,
     input_covariance: Tensor | None = None,
     differentiable: bool = False,
-    memory_limit: float = DEFAULT_MEMORY_LIMIT,
+    memory_limit: float | None = None,
     probes: int | None = None,
 ) -> Curvature:
     """The two terms of Spatial Variance for each sample: ``JJᵀ`` and ``G_ij = Tr(H_i H_j)``.
@@ -85,7 +85,8 @@ def curvature(
             become ``JCJᵀ`` and ``Tr(H_i C H_j C)``.
         differentiable: Let gradients reach the weights, ``x`` and ``C`` through the terms.
         memory_limit: Bytes of working memory, beside the model, its inputs and the results. A job
-            that cannot be cut to fit is refused.
+            that cannot be cut to fit is refused. The default is 1 GiB or, on a GPU, about half of
+            what is free.
         probes: The sketch's number of random pairs, 64 by default.
     Returns:
         Both terms, ``(B, n, n)``. They are float64, since rounding them to float32 can make them
@@ -97,20 +98,31 @@ def curvature(
 
 
 def explain(
-    model: Model, x: Tensor, *context: Any, input_covariance: Tensor | None = None, **options: Any
+    model: Model,
+    x: Tensor,
+    *context: Any,
+    input_covariance: Tensor | None = None,
+    device: torch.device | str | None = None,
+    **options: Any,
 ) -> Explanation:
-    """Say how ``curvature`` would run with the same arguments, what it would cost, and why."""
+    """Say how ``curvature`` would run with the same arguments, what it would cost, and why.
+
+    With ``device``, the plan is the one that the arguments would get there. If that is ``"cuda"``
+    and there is no GPU, it is an H100's.
+    """
     settings = Options(**options)
     problem = Problem.of(model, x, context, settings.at)
+    where = x.device if device is None else torch.device(device)
 
     def describe(graph: bool, exact: bool) -> Explanation:
         try:
-            program, _, guard = _recording(problem, settings)
+            recording = _recording(problem, settings)
         except Unsupported as obstacle:
             return explain_autodiff(survey(problem, settings, graph), str(obstacle))
+        program = recording.program
         seed = Seed.of(input_covariance, program.point.size, x, program.dtype)
-        job = _job(x, seed, graph)
-        return explain_plan(program, plan(program, settings, job), settings, job, guard is not None)
+        job = _job(x, seed, graph)._replace(device=where)
+        return explain_plan(recording, plan(program, settings, job), seed, settings, job)
 
     return restoring(_in_plain_modes, describe, x, settings)
 
@@ -259,8 +271,9 @@ def _recording(problem: Problem, options: Options) -> Recording:
     """Raises ``Unsupported`` for the slow path, with no message if that was asked for."""
     if options.strategy == "autodiff":
         raise Unsupported
+    limit = options.memory_limit or CPU_MEMORY_LIMIT  # for its checks, which take few rows
     try:
-        return memory_of(problem.model).recording(problem, options.memory_limit)
+        return memory_of(problem.model).recording(problem, limit)
     except Unsupported as obstacle:
         if options.strategy == "auto":
             raise

@@ -37,7 +37,9 @@ def disconnected(at: str | None) -> ModelError:
     )
 
 
-def too_large(inputs: int, outputs: int, size: float, work: float, options: Options) -> ValueError:
+def too_large(
+    inputs: int, outputs: int, size: float, work: float, options: Options, limit: float
+) -> ValueError:
     ways = ["pass at= to expand around a narrower submodule's output"]
     if options.order == 2:
         ways.append("order=1 to leave out the Hessian term")
@@ -46,7 +48,7 @@ def too_large(inputs: int, outputs: int, size: float, work: float, options: Opti
     return ValueError(
         f"The terms for m = {inputs:,} inputs and n = {outputs:,} outputs need about "
         f"{describe_bytes(size)} and {work:.1e} multiply-adds for one sample, but memory_limit is "
-        f"{describe_bytes(options.memory_limit)}. Raise it, or {', or '.join(ways)}."
+        f"{describe_bytes(limit)}. Raise it, or {', or '.join(ways)}."
     )
 
 

@@ -1,6 +1,5 @@
 """What can be learnt about the GPU kernels with no GPU: from compilers, and from real threads."""
 
-import functools
 import json
 import os
 import shutil
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from sanitizers import barriers, sanitized
 
 from spatialvar_cuda.kernels import _tiles, _triton_launch
 from spatialvar_cuda.kernels._check import all_checks
@@ -81,46 +81,11 @@ def test_the_doctor_runs_every_triton_tile(monkeypatch):
     assert seen == TILES
 
 
-@pytest.fixture(scope="module")
-def sanitized(tmp_path_factory):
-    """Runs a driver under a sanitizer, without the barrier that ``drop`` names."""
-    compiler = shutil.which("c++") or pytest.skip("needs a C++ compiler")
-    folder = tmp_path_factory.mktemp("race")
-    # Older sanitizers cannot lay out their memory under the address randomisation of newer kernels.
-    prefix = ["setarch", "-R"] if shutil.which("setarch") else []
-    if prefix and run(*prefix, "true").returncode:
-        prefix = []
-
-    @functools.cache
-    def build(driver, sanitizer):
-        program = folder / f"{driver}.{sanitizer}"
-        flags = ["-std=c++17", "-O1", "-g1", "-w", "-pthread", "-fno-sanitize-recover=all"]
-        result = run(
-            compiler, *flags, f"-fsanitize={sanitizer}", f"-I{CSRC}", HERE / driver, "-o", program
-        )
-        assert result.returncode == 0, result.stderr
-        return program
-
-    def start(driver, sanitizer, drop=None):
-        options = {"TSAN_OPTIONS": "halt_on_error=1", "ASAN_OPTIONS": "detect_leaks=0"}
-        options |= {"SV_DROP_SYNC": drop} if drop else {}
-        return run(*prefix, build(driver, sanitizer), **options)
-
-    return start
-
-
 @pytest.mark.parametrize("sanitizer", ["thread", "address"])
 @pytest.mark.parametrize("driver", DRIVERS)
-def test_cuda_bodies_are_right_on_real_threads(driver, sanitizer, sanitized):
+def test_cuda_bodies_are_right_on_real_threads(driver, sanitizer):
     result = sanitized(driver, sanitizer)
     assert result.returncode == 0, result.stderr
-
-
-def barriers(*headers):
-    for header in headers:
-        for number, line in enumerate((CSRC / header).read_text().splitlines(), 1):
-            if "team.sync()" in line:
-                yield f"{Path(header).name}:{number}"
 
 
 @pytest.mark.parametrize(
@@ -128,6 +93,6 @@ def barriers(*headers):
     [(driver, "all") for driver in DRIVERS]
     + [("taylor_race.cpp", site) for site in barriers("gram/gram.h", "contraction/contraction.h")],
 )
-def test_a_removed_barrier_is_caught(driver, drop, sanitized):
+def test_a_removed_barrier_is_caught(driver, drop):
     result = sanitized(driver, "thread", drop)
     assert result.returncode != 0 and "ThreadSanitizer: data race" in result.stderr

@@ -76,7 +76,7 @@ def every_plan(model, x, *context, covariance=None, trace=False, **options):
     settings = Options(**options)
     problem = Problem.of(model, x, context, settings.at)
     with torch.no_grad():
-        program = memory_of(model).recording(problem, settings.memory_limit).program
+        program = memory_of(model).recording(problem, settings.limit_on(x.device)).program
         seed = Seed.of(covariance, program.point.size, x, program.dtype)
         job = Job(len(x), x.device, 1, seed.factor is None, False, False)
         plans = candidates(program, settings, job)

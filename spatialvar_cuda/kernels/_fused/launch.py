@@ -1,6 +1,7 @@
 """Runs a schedule on live tensors."""
 
 import ctypes
+import functools
 import os
 import threading
 from collections.abc import Sequence
@@ -9,16 +10,18 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .gpu_schedule import GpuSchedule
 from .schedule import Schedule
 from .tensors import CPU
 
 _KEPT_WORKSPACE_BYTES = 64 << 20
 _OMP_PAUSE_SOFT = 1
 _kept = threading.local()
+_captured: set[Tensor] = set()  # Step lists that a CUDA graph may read at any later time.
 
 
 def launch(
-    schedule: Schedule,
+    schedule: Schedule | GpuSchedule,
     x: Tensor,
     tensors: Sequence[Tensor],
     scale: Tensor | None = None,
@@ -28,41 +31,57 @@ def launch(
     """``JJᵀ`` and ``Tr(H_i H_j)``, each ``(B, n, n)``, and with ``trace``, ``Tr(H_i)`` ``(B, n)``.
 
     All are float64 and carry no gradient. A sample whose input or output is not finite gets NaN in
-    all of them. Subnormal numbers are flushed to zero.
+    all of them. The CPU flushes subnormal numbers to zero.
 
     Args:
-        x: ``(B, m)``, with any strides. All tensors are on the CPU, in the network's dtype.
+        x: ``(B, m)``, with any strides. All tensors are on one device, in the network's dtype.
         tensors: One for each of the network's ``shapes``, with any strides. A vector may have any
             shape with that many elements, or one element, which is repeated.
         scale: ``(m,)``. Tangent ``a`` is seeded with ``scale[a]·e_a``.
         output: ``(B, n)``, contiguous. It receives the network's values.
     """
-    steps = schedule.steps
-    batch, n = x.shape[0], steps.outputs
-    table, _held = steps.table.fill(batch, x, scale, tensors)
-    jacobian = torch.empty(batch, n, n, dtype=torch.float64, device=CPU)
+    steps, on_cpu = schedule.steps, isinstance(schedule, Schedule)
+    batch, n, device = x.shape[0], steps.outputs, CPU if on_cpu else x.device
+    table, _held = steps.table.fill(device, x, scale, tensors)
+    jacobian = torch.empty(batch, n, n, dtype=torch.float64, device=device)
     hessian = torch.empty_like(jacobian)
     traces = jacobian.new_empty(batch, n) if trace else None
-    workspace = _workspace(schedule.workspace_bytes)
-    for begin in range(0, batch, schedule.samples_per_call):
+    results = (
+        jacobian.data_ptr(),
+        hessian.data_ptr(),
+        0 if traces is None else traces.data_ptr(),
+        _native.pointer("output", output, (batch, n), steps.dtype, device),
+    )
+    kernel, entries = f"fused_{_native.SUFFIX[steps.dtype]}", table.buffer_info()[0]
+    if isinstance(schedule, Schedule):
+        workspace = _workspace(schedule.workspace_bytes)
+        for begin in range(0, batch, schedule.samples_per_call):
+            _native.launch(
+                kernel,
+                CPU,
+                *(steps.address, entries, begin, min(begin + schedule.samples_per_call, batch)),
+                *(schedule.samples, schedule.threads, schedule.together),
+                *(workspace.data_ptr(), schedule.workspace_bytes, *results),
+            )
+    else:
+        mirror, size = _mirror(steps.packed, device), schedule.workspace_bytes
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            _captured.add(mirror)
+        memory = x.new_empty(size, dtype=torch.uint8) if size else None
         _native.launch(
-            f"fused_{_native.SUFFIX[steps.dtype]}",
-            CPU,
-            steps.address,
-            table.buffer_info()[0],
-            begin,
-            min(begin + schedule.samples_per_call, batch),
-            schedule.samples,
-            schedule.threads,
-            schedule.together,
-            workspace.data_ptr(),
-            schedule.workspace_bytes,
-            jacobian.data_ptr(),
-            hessian.data_ptr(),
-            0 if traces is None else traces.data_ptr(),
-            _native.pointer("output", output, (batch, n), steps.dtype, CPU),
+            kernel,
+            device,
+            *(steps.address, mirror.data_ptr(), entries, len(tensors), batch),
+            *(schedule.samples, schedule.multiprocessors),
+            *(0 if memory is None else memory.data_ptr(), size or schedule.shared_bytes, *results),
         )
     return jacobian, hessian, traces
+
+
+@functools.lru_cache(maxsize=256)
+def _mirror(packed: bytes, device: torch.device) -> Tensor:
+    """A step list on a GPU. A model that is recorded again finds its list there already."""
+    return torch.frombuffer(bytearray(packed), dtype=torch.int64).to(device, copy=True)
 
 
 def release_workspace() -> None:

@@ -1,5 +1,6 @@
 """All the steps of one strategy, placed in memory and packed as csrc/fused/steps.h reads them."""
 
+import itertools
 import struct
 from array import array
 from enum import IntEnum
@@ -11,7 +12,7 @@ from .tensors import TensorTable
 Hessian = IntEnum("Hessian", "ZERO IN_JETS CONTRACTED", start=0)
 _OVERWRITES_OPERAND = frozenset({Op.SCALE, Op.ADD, Op.WEIGH})
 _OVERWRITES_ADDEND = _OVERWRITES_OPERAND | {Op.LINEAR, Op.TRANSPOSE, Op.SUM, Op.ROUTE}
-_TABLE_GRAIN = 16  # kGrain in csrc/fused/tile.h
+_TABLE_GRAIN = 16  # kTableGrain in csrc/fused/steps.h
 
 
 class StepList:
@@ -37,8 +38,9 @@ class StepList:
             self.hessian, self.jet_lanes = Hessian.ZERO, 1
             rest = sweep(network, curved)
         self.steps = [*network.steps, *rest, Step(Op.FINISH, a=output)]
-        self._packed = array("q", self._pack())
-        self.address = self._packed.buffer_info()[0]
+        self.packed = self._pack()
+        self._aligned = array("q", self.packed)
+        self.address = self._aligned.buffer_info()[0]
 
     def lanes(self, jet: Block) -> int:
         """How many of a jet's lanes may be other than zero."""
@@ -51,7 +53,7 @@ class StepList:
         used = dict.fromkeys(step.coefficients for step in self.steps)
         recipes = {recipe: number for number, recipe in enumerate(filter(None, used))}
         routes: list[tuple[int, int]] = []
-        parts = []
+        parts, contractions = [], itertools.count()
         for step in self.steps:
             recipe = recipes[step.coefficients] if step.coefficients else ABSENT
             match step.op:
@@ -63,7 +65,9 @@ class StepList:
                     integers = FUNCTIONS.index(step.function), recipe
                 case Op.ROUTE:
                     integers = len(routes), len(step.routes)
-                    routes += step.routes
+                    routes += sorted(step.routes, key=lambda route: route[1])
+                case Op.CONTRACT:
+                    integers = (next(contractions),)
                 case _:
                     integers = step.tensors
             blocks = [word for b in step.blocks for word in (b.arena, offsets[b], b.size)]

@@ -117,7 +117,7 @@ def _work(steps: StepList, samples: int, width: int) -> Iterator[tuple[str, floa
                 yield "jet_vector", rows * row
                 yield "jet_pair", rows * pairs * (steps.hessian is Hessian.IN_JETS)
             case Op.CONTRACT:
-                # The three cases of `contract` in csrc/fused/contract.h.
+                # The three cases of `contract` in csrc/fused/cpu/contract.h.
                 terms, outputs, length = rows, n, pairs
                 if step.c.arena is Arena.TABLES:
                     outputs = n if step.a.size == rows else 1

@@ -2,8 +2,9 @@
 
 from array import array
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress, count
-from operator import attrgetter, ne
+from operator import attrgetter, mul, ne
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from .. import _native
 from .steps import BATCH, Network
 
 CPU = torch.device("cpu")
+_SPAN = 2**31  # A GPU counts the elements of a weight in 32 bits.
 _ABSENT = array("q", (0, 0, 0))
 
 
@@ -25,39 +27,48 @@ class TensorTable:
     """
 
     def __init__(self, network: Network) -> None:
-        self._inputs, self._shapes, self._dtype = network.input.size, network.shapes, network.dtype
-        self._last: tuple[list[Any], array[int]]  # the operands' places, and their entries
-        self._last = [None] * len(self._shapes), _ABSENT * len(self._shapes)
+        self._inputs, self.shapes, self._dtype = network.input.size, network.shapes, network.dtype
+        self.operands = len(self.shapes)
+        self._last: dict[torch.device, tuple[list[Any], array[int]]] = {}  # places and entries
 
     def fill(
-        self, batch: int, x: Tensor, scale: Tensor | None, tensors: Sequence[Tensor]
+        self, device: torch.device, x: Tensor, scale: Tensor | None, tensors: Sequence[Tensor]
     ) -> "tuple[array[int], list[Any]]":
         """The table, and the memory that it points into, which must outlive its use."""
-        if len(tensors) != len(self._shapes):
-            raise ValueError(f"The network reads {len(self._shapes)} tensors, got {len(tensors)}.")
+        if len(tensors) != len(self.shapes):
+            raise ValueError(f"The network reads {len(self.shapes)} tensors, got {len(tensors)}.")
         held: list[Any] = list(map(Tensor.untyped_storage, tensors))
-        places, (known, entries) = _places(tensors, held), self._last
+        batch, places = x.shape[0], _places(tensors, held)
+        known, entries = self._last.get(device) or ([None] * len(places), _ABSENT * len(places))
+        entry = partial(self._entry, device, held)
         if places != known:
             entries = entries[:]
             for k in compress(count(), map(ne, places, known)):
-                rows = self._shapes[k][0] == BATCH
-                shape = (batch, self._shapes[k][1]) if rows else self._shapes[k]
-                entries[3 * k : 3 * k + 3] = self._entry("An operand", tensors[k], shape, held)
+                rows = self.shapes[k][0] == BATCH
+                shape = (batch, self.shapes[k][1]) if rows else self.shapes[k]
+                entries[3 * k : 3 * k + 3] = entry("An operand", tensors[k], shape)
                 # Check again next time whatever depends on the batch, was copied or has just moved.
                 if rows or held[-1].untyped_storage() is not held[k]:
                     places[k] = None
-            self._last = places, entries
-        seeds = _ABSENT if scale is None else self._entry("scale", scale, (self._inputs,), held)
-        return self._entry("x", x, (batch, self._inputs), held) + seeds + entries, held
+            self._last[device] = places, entries
+        seeds = _ABSENT if scale is None else entry("scale", scale, (self._inputs,))
+        return entry("x", x, (batch, self._inputs)) + seeds + entries, held
 
     def _entry(
-        self, name: str, tensor: Tensor, shape: tuple[int, ...], held: list[Any]
+        self,
+        device: torch.device,
+        held: list[Any],
+        name: str,
+        tensor: Tensor,
+        shape: tuple[int, ...],
     ) -> "array[int]":
         tensor = tensor.data  # Unlike ``detach``, this holds the GIL while it makes an alias.
         if len(shape) == 1 and tensor.shape != shape and tensor.numel() in (1, shape[0]):
             tensor = tensor.reshape(-1).expand(shape)
+        if device != CPU and len(shape) == 2 and sum(map(mul, shape, tensor.stride())) >= _SPAN:
+            tensor = tensor.contiguous()
         held.append(tensor)
-        address = _native.pointer(name, tensor, shape, self._dtype, CPU, strided=True)
+        address = _native.pointer(name, tensor, shape, self._dtype, device, strided=True)
         return array("q", (address, *tensor.stride(), 0)[:3])
 
 

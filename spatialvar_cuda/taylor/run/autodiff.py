@@ -84,20 +84,18 @@ def survey(problem: Problem, options: Options, graph: bool) -> Survey:
     activations = watch.bytes / count
     lane = 4 * activations + 4 * n * m * point.element_size()
     fixed = earlier / count + 4 * activations + 2 * n * m * point.element_size()
-    second = options.order == 2
+    second, limit = options.order == 2, options.limit_on(problem.x.device)
     if graph:  # autograd keeps every lane of every sample
         rows, lanes, size = batch, m, batch * (fixed + n * lane * (m if second else 1))
     else:
         least = 1 if divisible else count
-        lanes = int(
-            min(m, max(-(-m // _MAX_PASSES), (options.memory_limit / least - fixed) / lane))
-        )
+        lanes = int(min(m, max(-(-m // _MAX_PASSES), (limit / least - fixed) / lane)))
         sample = fixed + lanes * lane * second
-        rows = int(min(batch, max(least, options.memory_limit / sample)))
+        rows = int(min(batch, max(least, limit / sample)))
         size = rows * sample
     work = watch.work / count * n * (3 * m if second else 1)
-    if size > options.memory_limit:
-        raise too_large(m, n, size, work, replace(options, strategy="autodiff"))
+    if size > limit:
+        raise too_large(m, n, size, work, replace(options, strategy="autodiff"), limit)
     return Survey(mean[:batch], m, 1 if alone else rows, lanes, size, work, watch.steered, alone)
 
 

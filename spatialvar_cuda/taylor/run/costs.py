@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...kernels import _card
 from ..graph.nodes import Node
 from ..graph.program import Program, Section
 
@@ -29,14 +30,16 @@ class Cost:
     work: float = 0  # multiply-adds
     moved: float = 0  # numbers written and read again
     held: float = 0  # numbers in memory at once
+    wide: float = 0  # the part of the work that is in float64 whatever the model's dtype
 
     def __add__(self, later: "Cost") -> "Cost":
         """One after the other: the second reuses the memory of the first."""
         ops, work, moved = self.ops + later.ops, self.work + later.work, self.moved + later.moved
-        return Cost(ops, work, moved, max(self.held, later.held))
+        return Cost(ops, work, moved, max(self.held, later.held), self.wide + later.wide)
 
     def repeated(self, times: int) -> "Cost":
-        return Cost(times * self.ops, times * self.work, times * self.moved, self.held)
+        ops, work, moved = times * self.ops, times * self.work, times * self.moved
+        return Cost(ops, work, moved, self.held, times * self.wide)
 
     def holding(self, numbers: float) -> "Cost":
         """The same, while so many more numbers stay in memory."""
@@ -48,18 +51,25 @@ class Machine(NamedTuple):
     multiply_add: float  # seconds per float32 multiply-add in a matrix product
     byte: float  # seconds per byte of a tensor that is written and read again
     cache: float  # bytes past which a chunk is slower per sample
+    float64: float = _FLOAT64  # the time of a float64 multiply-add, in float32 ones
 
     @classmethod
     def of(cls, device: torch.device) -> "Machine":
-        if device.type != "cpu":
-            return cls(op=1.5e-5, multiply_add=5e-14, byte=1e-12, cache=math.inf)
+        card = _card.card_of(device)
+        if card or device.type != "cpu":
+            card = card or _card.H100
+            slower = _card.H100.multiprocessors / card.multiprocessors
+            return cls(1.5e-5, 5e-14 * slower, 1e-12 * slower, math.inf, card.float64)
         threads = torch.get_num_threads()
         return cls(1.2e-5, 2.5e-11 / threads, byte=1e-10 / math.sqrt(threads), cache=2**26)
 
     def seconds(self, cost: Cost, itemsize: int) -> float:
         """Of the arithmetic and the traffic, without the cost of issuing them."""
-        multiply_add = self.multiply_add / torch.float32.itemsize
-        return (cost.work * multiply_add + cost.moved * self.byte) * itemsize
+        if itemsize == torch.float64.itemsize:
+            work = cost.work * self.float64
+        else:
+            work = cost.work + cost.wide * (self.float64 / _FLOAT64 - 1)
+        return work * self.multiply_add + cost.moved * self.byte * itemsize
 
 
 def of_pass(nodes: Sequence[Node], lanes: int) -> Cost:
@@ -74,7 +84,8 @@ def of_neck(program: Program, neck: Node) -> Cost:
     matrices = 2 * k * m + 8 * k * k  # the map to the neck, seeded, and ``square_root``'s copies
     factor = Cost(
         ops=len(program.nodes) + _FACTOR_OPS,
-        work=_FLOAT64 * k * k * (m + k),
+        work=(work := _FLOAT64 * k * k * (m + k)),
+        wide=work,
         moved=_FLOAT64 * 8 * k * k,
         held=matrices * torch.float64.itemsize / program.dtype.itemsize,
     )
@@ -84,7 +95,8 @@ def of_neck(program: Program, neck: Node) -> Cost:
 def of_reverse(section: Section) -> Cost:
     """Of ``JJᵀ`` by reverse mode. It holds a lane for each output, and both results."""
     m, n = section.start.size, section.end.size
-    gram = Cost(_JACOBIAN_OPS, _FLOAT64 * n * n * m, moved=n * m, held=2 * _FLOAT64 * n * n)
+    work = _FLOAT64 * n * n * m
+    gram = Cost(_JACOBIAN_OPS, work, moved=n * m, held=2 * _FLOAT64 * n * n, wide=work)
     return (of_pass(section.nodes[1:], n) + gram).holding(n * section.width)
 
 
@@ -125,6 +137,7 @@ def of_units(section: Section) -> Cost:
     gram = Cost(
         ops=(2 * matrices + 3) * len(units) ** 2 / 2,  # to make and combine them, and to add up
         work=entries * (matrices * m + _FLOAT64 * n),
+        wide=entries * _FLOAT64 * n,
         moved=entries * (matrices + _FLOAT64),
         held=sum(units) * per_unit + (matrices + 1 + _FLOAT64) * max(units) ** 2,
     )
@@ -163,7 +176,8 @@ def _packed_gram(section: Section, lanes: int) -> Cost:
     n, pairs = section.end.size, _pairs(lanes)
     hessians = 2 * n * pairs  # as packed, and weighted
     indices = 8 * pairs  # two int64 for each pair, and its weights
-    return Cost(_PACKING_OPS, n * n * pairs, moved=hessians, held=hessians + indices)
+    work = n * n * pairs
+    return Cost(_PACKING_OPS, work, moved=hessians, held=hessians + indices, wide=work)
 
 
 def _push_jets(section: Section, lanes: int, pairs: int) -> Cost:

@@ -1,14 +1,15 @@
 """Picks the cheapest way to compute the terms within the memory limit."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
 
-from ...kernels import _native
+from ...kernels import _card, _native, choose_backend
+from ...kernels._fused.gpu_schedule import GpuSchedule, best_gpu_schedule
 from ...kernels._fused.schedule import Schedule, best_schedule
-from .._options import DEFAULT_PROBES, Options
+from .._options import CPU_MEMORY_LIMIT, DEFAULT_PROBES, Options
 from ..errors import too_large
 from ..graph.program import Program, Section
 from . import costs
@@ -21,6 +22,7 @@ Form = Literal["fused", "packed", "units"]
 MAX_GROUPS = 32
 # Of the memory limit. The allocator's gaps have added a fifth to what the tensors took.
 _FILLED = 0.7
+_ALWAYS_FREE = 2**27  # Bytes of a GPU. A larger plan is worth asking what is free on each call.
 _OPS_PER_VALUE = 3  # to evaluate a node and to find its derivatives
 _PASSES = 3  # values, cotangents and tangents: each reads all the weights
 
@@ -34,6 +36,7 @@ class Job(NamedTuple):
     diagonal_seed: bool
     graph: bool  # autograd records the work
     tracing: bool  # the batch size is symbolic, and no pointer may be taken
+    fuses: bool = True
 
 
 @dataclass(frozen=True)
@@ -48,23 +51,48 @@ class Plan:
     work: float  # multiply-adds per sample
     bytes: float
     seconds: float
-    fused: tuple[Fused, Schedule] | None = None
+    fused: tuple[Fused, Schedule | GpuSchedule] | None = None
+    limit: float | None = None  # the default limit on a GPU, if the plan stands or falls with it
 
 
 def plan(program: Program, options: Options, job: Job) -> Plan:
-    """The best of ``candidates``. Raises if none fits."""
+    """The best of ``candidates`` that can run. Raises if none fits."""
+    best = _best(program, options, job)
+    if best.fused is None or isinstance(best.fused[1], Schedule):
+        return best
+    if _card.card_of(job.device) is _card.H100:  # There is no GPU to check the kernel on.
+        return best
+    if choose_backend("fused", options.backend, job.device, program.dtype).name == "native":
+        return best
+    return _best(program, options, job._replace(fuses=False))
+
+
+def _best(program: Program, options: Options, job: Job) -> Plan:
     key = (options, job)
-    if (best := program.plans.get(key)) is None:
-        plans = list(candidates(program, options, job))
-        fitting = [one for one in plans if one.bytes <= options.memory_limit]
-        if not fitting:
-            least = min(plans, key=lambda one: one.bytes)
-            sizes = program.point.size, program.output.size
-            raise too_large(*sizes, least.bytes, min(one.work for one in plans), options)
-        if len(program.plans) > 256:
-            program.plans.clear()
-        best = program.plans[key] = min(fitting, key=lambda one: one.seconds)
+    best = program.plans.get(key)
+    if best is not None and (best.limit is None or _capturing()):
+        return best
+    limit = options.limit_on(job.device)
+    if best is not None and best.limit == limit:
+        return best
+    plans = list(candidates(program, replace(options, memory_limit=limit), job))
+    fitting = [one for one in plans if one.bytes <= limit]
+    if not fitting:
+        sizes = program.point.size, program.output.size
+        least = min(one.bytes for one in plans), min(one.work for one in plans)
+        raise too_large(*sizes, *least, options, limit)
+    best = min(fitting, key=lambda one: one.seconds)
+    follows_card = options.memory_limit is None and job.device.type == "cuda"
+    if follows_card and (best.bytes > _ALWAYS_FREE or limit < CPU_MEMORY_LIMIT):
+        best = replace(best, limit=limit)
+    if len(program.plans) > 256:
+        program.plans.clear()
+    program.plans[key] = best
     return best
+
+
+def _capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def candidates(program: Program, options: Options, job: Job) -> Iterator[Plan]:
@@ -91,9 +119,12 @@ def candidates(program: Program, options: Options, job: Job) -> Iterator[Plan]:
 
 
 def _fused(program: Program, options: Options, job: Job) -> Fused | None:
-    if job.device.type != "cpu" or options.backend not in ("auto", "native") or program.kinked:
+    if options.backend not in ("auto", "native") or program.kinked or not job.fuses:
         return None
-    if job.graph or job.tracing or not job.diagonal_seed or _native.why_unavailable("cpu"):
+    if job.graph or job.tracing or not job.diagonal_seed:
+        return None
+    imagined = _card.card_of(job.device) is _card.H100
+    if _native.why_unavailable("cpu" if imagined else job.device.type):
         return None
     try:
         return program.plans["fused"]
@@ -108,7 +139,12 @@ def _fused_plan(
     context = 2 * job.batch * sum(node.size for node in fused.context)  # with temporaries
     held = (context + program.constant_width) * itemsize
     steps = fused.step_list(strategy, options.order)
-    schedule = best_schedule(steps, job.batch, job.threads, options.memory_limit - held)
+    room = options.limit_on(job.device) - held
+    schedule: Schedule | GpuSchedule
+    if card := _card.card_of(job.device):
+        schedule = best_gpu_schedule(steps, job.batch, card, room)
+    else:
+        schedule = best_schedule(steps, job.batch, job.threads, room)
     seconds = schedule.seconds + machine.op * len(fused.evaluated)
     seconds += job.batch * machine.seconds(costs.of_pass(fused.context, 1), itemsize)
     size, section = held + schedule.workspace_bytes, program.section
@@ -129,7 +165,7 @@ def _chunked(
     values = costs.of_pass([node for node in program.nodes if not node.constant], 1)
     setup = Cost() if section is program.section else costs.of_neck(program, section.start)
     setup_bytes = (setup.held + program.constant_width) * itemsize
-    room = (options.memory_limit - setup_bytes) * _FILLED
+    room = (options.limit_on(job.device) - setup_bytes) * _FILLED
     for groups, cost in _cuts(section, strategy, form, curved, options):  # noqa: B007
         sample_bytes = (cost.held + program.value_width) * itemsize
         if job.graph:  # Autograd keeps all that is moved, with gradients, so groups save nothing.

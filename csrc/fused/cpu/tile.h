@@ -12,7 +12,7 @@ namespace sv::SV_TARGET::fused {
 
 using namespace fused_steps;
 
-constexpr Index kGrain = 16;  // Threads share rows in such groups, and tables are padded to one.
+constexpr Index kGrain = kTableGrain;  // Threads share rows in such groups.
 
 // The contraction keeps outputs times vectors of pairs in registers, over so many terms.
 constexpr int kOutputsAtOnce = kVectorRegisters == 32 ? 12 : 6, kPairsAtOnce = 2;
@@ -165,10 +165,5 @@ struct Tile : Call {
     return {edge(part), edge(part + 1)};
   }
 };
-
-template <class T>
-SV_HD T element(const Strided& tensor, Index row, Index column = 0) {
-  return static_cast<const T*>(tensor.data)[row * tensor.row_stride + column * tensor.column_stride];
-}
 
 }  // namespace sv::SV_TARGET::fused

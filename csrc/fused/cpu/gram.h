@@ -1,7 +1,7 @@
 // The results of a tile: both Grams and the Hessian's trace, summed in float64, and the output.
 #pragma once
 
-#include "fused/tile.h"
+#include "fused/cpu/tile.h"
 
 namespace sv::SV_TARGET::fused {
 

@@ -1,7 +1,7 @@
 // Steps that set, scale, move or reduce whole rows. Those with an addend may overwrite it.
 #pragma once
 
-#include "fused/tile.h"
+#include "fused/cpu/tile.h"
 
 namespace sv::SV_TARGET::fused {
 

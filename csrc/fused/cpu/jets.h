@@ -2,7 +2,7 @@
 // the next, which is written after it, so `out` never shares memory with an operand.
 #pragma once
 
-#include "fused/functions.h"
+#include "fused/cpu/tables.h"
 
 namespace sv::SV_TARGET::fused {
 

@@ -2,7 +2,7 @@
 // Weights are broadcast from where they lie, so nothing is packed and any strides will do.
 #pragma once
 
-#include "fused/tile.h"
+#include "fused/cpu/tile.h"
 
 namespace sv::SV_TARGET::fused {
 

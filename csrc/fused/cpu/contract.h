@@ -2,7 +2,7 @@
 // The pairs exist only in registers. Threads that work on one tile share them.
 #pragma once
 
-#include "fused/jets.h"
+#include "fused/cpu/jets.h"
 
 namespace sv::SV_TARGET::fused {
 
