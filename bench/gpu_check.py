@@ -6,8 +6,8 @@ It builds in place and installs nothing. FOLDER gets summary.json (the machine a
 outcome), log.txt (all output) and one JSON report per benchmark step. They are written as the
 steps end, so a run that is cut short keeps what it had. The status is 0 if every step passed.
 
---rehearse runs the same steps with no GPU: CUDA is only compiled, Triton is interpreted, the
-benchmarks take small cases on the CPU, and compute-sanitizer, which needs a GPU, is left out.
+--rehearse runs the same steps with no GPU: the tests emulate the compiled kernels, the benchmarks
+take small cases on the CPU, and compute-sanitizer, which needs a GPU, is left out.
 """
 
 import argparse
@@ -73,18 +73,9 @@ def plan(out: Path, arch: str, rehearse: bool) -> Iterator[Stage]:
         options = [f"--tool={tool}", "--error-exitcode=1", f"--kernel-name=regex={KERNELS}"]
         exact = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or an overrun stays inside torch's pool
         checks.append(Step(tool, ["compute-sanitizer", *options, *DOCTOR], exact, ran))
-    for name in (
-        "gram_kernel",
-        "contraction_kernel",
-        "jet_kernel",
-        "gaussian_kernel",
-        "registered_ops",
-    ):
-        checks.append(Step(f"test_{name}", [*PYTEST, f"tests/kernels/test_{name}.py"]))
-    checks += [
-        Step(f"test_{name}", [*PYTEST, f"tests/{name}"])
-        for name in ("distributions", "layer", "taylor")
-    ]
+    marked = "gpu or emulated" if rehearse else "gpu"
+    tests = [*PYTEST, "tests", "-m", marked, "--numprocesses=auto", "--maxprocesses=12"]
+    checks.append(Step("tests", tests, proof=r"\d+ passed"))
     alone = {"OMP_NUM_THREADS": "1"}
     yield Stage(0.45, [step._replace(variables={**alone, **step.variables}) for step in checks])
 
@@ -94,7 +85,7 @@ def plan(out: Path, arch: str, rehearse: bool) -> Iterator[Stage]:
         return [Step(name, [*PYTEST, *wanted, *mode, f"--report={out / name}.json"])]
 
     paper = "bench/test_curvature.py::test_paper_network"
-    yield Stage(0.62, bench("bench_curvature", paper))
+    yield Stage(0.62, bench("bench_curvature", paper, "bench/test_launches.py"))
     yield Stage(0.76, bench("bench_steps", "bench/test_layer.py", "bench/test_pose.py"))
     yield Stage(0.86, bench("bench_kernels", "bench/test_gram.py", "bench/test_gaussian.py"))
     yield Stage(1.0, bench("bench_cuda_graphs", paper, "--cuda-graphs"))

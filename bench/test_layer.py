@@ -110,4 +110,6 @@ def test_memory_of_a_step(race, device, quick):
     group, case = "a large training step", f"m=n={size} width={size * size + 2} B=32"
     used = None if peak.bytes is None else peak.bytes / 1e6
     race.figure(group, f"{case}, with both networks and AdamW", used, "MB", 1000)
-    race(group, case, step, {}, tolerance=None)
+    row = race(group, case, step, {}, tolerance=None)
+    if device.type == "cuda":
+        race.figure(group, f"{case}, on a GPU", 1e3 * row["ours"]["median"], "ms", at_most=10)

@@ -34,7 +34,7 @@ def card_of(device: torch.device) -> Card | None:
 
 def free_bytes(device: torch.device, card: Card) -> int:
     """What torch could allocate now, from the driver or from the blocks that it keeps for reuse."""
-    if device.type != "cuda" or card is H100:
+    if device.type != "cuda" or card is H100 or not torch.cuda.is_available():
         return card.memory_bytes
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))

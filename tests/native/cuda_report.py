@@ -1,6 +1,6 @@
 """Compiles the CUDA C++ kernels with no GPU, and prints what the compiler made of each.
 
-    python tests/native/cuda_report.py [--json] [--archs 80 90] [FILE.cu ...]
+    python tests/native/cuda_report.py [--json] [--archs 80 89 90] [FILE.cu ...]
 
 Loads are counted in the machine code, as {bytes: instructions}. Any warning is an error.
 """
@@ -16,7 +16,7 @@ from compiler_report import cuobjdump, load_widths, show
 CSRC = Path(__file__).parents[2] / "csrc"
 USAGE = re.compile(
     r"Compiling entry function '(\w+)' for 'sm_(\d+)'.*?"
-    r"(\d+) bytes stack frame.*?Used (\d+) registers",
+    r"(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers",
     re.DOTALL,
 )
 
@@ -43,21 +43,23 @@ def compile_file(source, archs):
     for arch, functions in re.findall(r"code for sm_(\d+)(.*?)(?=code for|\Z)", code, re.DOTALL):
         for listing in functions.split("Function : ")[1:]:
             listings[listing.split()[0], arch] = listing
-    for symbol, arch, stack, registers in USAGE.findall(result.stderr):
+    for symbol, arch, stack, spilled, registers in USAGE.findall(result.stderr):
         yield {
             "kernel": short_name(symbol),
             "arch": int(arch),
             "registers": int(registers),
-            "spilled_bytes": int(stack),
+            "spilled_bytes": int(spilled),
+            "stack_bytes": int(stack),
             "global_loads": load_widths(listings[symbol, arch], "LDG"),
             "shared_loads": load_widths(listings[symbol, arch], "LDS"),
+            "matrix": " ".join(sorted(set(re.findall(r"[HD]MMA[\w.]*", listings[symbol, arch])))),
         }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sources", type=Path, nargs="*", default=sorted(CSRC.rglob("*.cu")))
-    parser.add_argument("--archs", type=int, nargs="+", default=[80, 90])
+    parser.add_argument("--archs", type=int, nargs="+", default=[80, 89, 90])
     parser.add_argument("--json", action="store_true", help="one JSON object a line")
     args = parser.parse_args()
     show([row for source in args.sources for row in compile_file(source, args.archs)], args.json)

@@ -70,7 +70,9 @@ def test_the_network_has_every_step():
     assert {step.op for step in steps} == set(Op)
 
 
-@pytest.mark.parametrize(("offered", "dtype"), [(resident, torch.float32)])
+@pytest.mark.parametrize(
+    ("offered", "dtype"), [(resident, torch.float32), (stepwise, torch.float64)]
+)
 def test_no_race(offered, dtype):
     every_step().check(offered, functools.partial(on_threads, "thread", None), [dtype])
 

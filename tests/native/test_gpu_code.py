@@ -55,9 +55,14 @@ def test_every_triton_tile_compiles_within_the_limits(arch):
 )
 def test_cuda_compiles_with_no_warning_and_no_spill(source):
     rows = report("cuda_report.py", CSRC / source)
-    assert {row["arch"] for row in rows} == {80, 90}
+    assert {row["arch"] for row in rows} == {80, 89, 90}
     for row in rows:
         assert row["spilled_bytes"] == 0, row
+        # CUDA's sine and cosine reduce a huge argument in a small array.
+        has_sines = row["kernel"].startswith("Resident") or "false" in row["kernel"]
+        assert row["stack_bytes"] <= (40 if "fused" in source and has_sines else 0), row
+        if "fused" in source and (row["kernel"].startswith("Resident") or "true" in row["kernel"]):
+            assert "16" in row["shared_loads"] and row["matrix"], row
         if row["kernel"].startswith("Contraction"):
             assert set(row["shared_loads"]) == {"16"}, row
         if "Packet" in row["kernel"]:

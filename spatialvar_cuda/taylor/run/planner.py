@@ -97,6 +97,7 @@ def _capturing() -> bool:
 
 def candidates(program: Program, options: Options, job: Job) -> Iterator[Plan]:
     """Each way that ``options`` allow, chunked to fit the memory limit if it can."""
+    options = replace(options, memory_limit=options.limit_on(job.device))
     curved = options.order == 2 and bool(program.section.curved)
     strategies: Sequence[str] = [options.strategy]
     if options.strategy == "auto" or (options.strategy == "sketch" and not curved):
