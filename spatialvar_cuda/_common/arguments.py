@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Literal
+from typing import Literal, NoReturn
 
 import torch
 from torch import Tensor
@@ -12,6 +12,13 @@ from .torch_private import is_traced
 
 Reduction = Literal["mean", "sum", "none"]
 _REALS = (torch.float32, torch.float64)
+
+
+def refuse_mps(name: str, device: torch.device) -> NoReturn:
+    raise ValueError(
+        f"{name} must be on the CPU or a CUDA GPU, got {device}. Covariances are held in float64, "
+        'which Apple\'s MPS lacks. Move the model and the data with .to("cpu").'
+    )
 
 
 def as_real(name: str, value: Tensor, device: torch.device | None = None) -> Tensor:

@@ -17,6 +17,7 @@ from .._common.arguments import (
     per_target,
     read_targets,
     reads_values,
+    refuse_mps,
 )
 from ..kernels._gaussian.faults import first_row, refuse_infinite_targets, refuse_values
 from ..kernels._gaussian.op import evaluate
@@ -75,6 +76,8 @@ class Gaussian(Distribution):
         validate_args: bool | None = None,
     ) -> None:
         mean = as_mean(mean)
+        if mean.is_mps:
+            refuse_mps("mean", mean.device)
         covariance = per_row("covariance", covariance, mean, (mean.shape[-1],) * 2)
         self._moments = Moments(mean, Parts(covariance), None, True)
         self._settings: _Settings = (backend, validate_args, None)
@@ -108,6 +111,8 @@ class Gaussian(Distribution):
             output_shape: Another shape that one sample's targets may come in, such as ``(K, 2)``.
         """
         mean = as_mean(mean)
+        if mean.is_mps:
+            refuse_mps("mean", mean.device)
         k1, jacobian_gram = _term("k1", k1, "jacobian_gram", jacobian_gram, mean)
         k2, hessian_gram = _term("k2", k2, "hessian_gram", hessian_gram, mean)
         if factor is not None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._common.arguments import refuse_mps
 from .._common.torch_private import backward_pass
 from ..taylor import in_eval_mode, tapped
 
@@ -20,6 +21,8 @@ def check_batch(x: Tensor) -> None:
         )
     if x.ndim == 0:
         raise ValueError("x must have shape (B, ...), got a scalar.")
+    if x.is_mps:
+        refuse_mps("x", x.device)
 
 
 def flatten_rows(what: str, value: Tensor, rows: int, size_name: str, size: int) -> Tensor:

@@ -291,3 +291,23 @@ X, Y = torch.zeros(5, 3).double(), torch.zeros(5, 4).double()
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call(sv.SpatialVariance(mlp(), 3, 4))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: sv.curvature(torch.sin, x),
+        lambda x: sv.SpatialVariance(torch.sin, 3, 3)(x),
+        lambda x: sv.Gaussian(x, x),
+        lambda x: sv.Gaussian.from_terms(x, factor=x),
+        lambda x: sv.cmae(x, x, x),
+        lambda x: sv.kernels.gram(x),
+    ],
+)
+def test_apples_mps_is_refused_for_its_lack_of_float64(call):
+    class OnMps(torch.Tensor):
+        is_mps, device = True, torch.device("mps")
+
+    x = torch.ones(3, 3, 3).as_subclass(OnMps)
+    with pytest.raises(ValueError, match='got mps.* float64.*"cpu"'):
+        call(x)

@@ -3,8 +3,12 @@
 import torch
 from torch import Tensor
 
+from ..._common.arguments import refuse_mps
+
 
 def gram(rows: Tensor) -> Tensor:
+    if rows.is_mps:
+        refuse_mps("A Gram matrix's input", rows.device)
     rows = rows.flatten(2).double()
     return rows @ rows.mT
 

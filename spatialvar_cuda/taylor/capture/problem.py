@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._common.arguments import refuse_mps
 from ..._common.rows import Nesting, flatten, has_rows
 from ..._common.torch_private import is_fake
 from .sandbox import Sandbox
@@ -41,6 +42,8 @@ class Problem:
             raise TypeError(f"model must be a module or a function, got {type(model).__name__}.")
         if not isinstance(x, Tensor):
             raise TypeError(f"x must be a torch.Tensor, got {type(x).__name__}.")
+        if x.is_mps:
+            refuse_mps("x", x.device)
         if x.ndim == 0 or 0 in x.shape[1:]:
             raise ValueError(
                 f"x must have shape (B, ...) with at least one input, got {tuple(x.shape)}."
