@@ -243,7 +243,8 @@ def float32_precision(backend: str, op: str) -> str:
     try:
         return _C._get_fp32_precision_getter(backend, op)
     except AttributeError:
-        return getattr(getattr(torch.backends, backend), op).fp32_precision
+        owner = "cudnn" if backend == "cuda" and op != "matmul" else backend
+        return getattr(getattr(torch.backends, owner), op).fp32_precision
 
 
 def global_forward_hooks() -> list[dict[int, Any]]:

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import torch
 
+from .._common.cuda_graphs import capturing
+
 DEVICE_TYPES = frozenset({"cuda"})  # the test suite has run the CPU's kernels as they were built
 _THREAD = "spatialvar_cuda first-use check"
 
@@ -40,7 +42,7 @@ def fault(kernel: Kernel) -> str | None:
     if kernel.device.type not in DEVICE_TYPES:
         return None
     if kernel not in _faults:
-        if not (_capturing(kernel.device) or threading.current_thread().name == _THREAD):
+        if not (capturing(kernel.device) or threading.current_thread().name == _THREAD):
             thread = threading.Thread(target=_settle, args=(kernel,), name=_THREAD)
             thread.start()
             thread.join()
@@ -77,13 +79,6 @@ def _first_failure(kernel: Kernel) -> str | None:
         if not error <= TOLERANCE[kernel.dtype]:
             return f"differs from its twin by {error:.0e} ({check.name})"
     return None if checks else "has no check"
-
-
-def _capturing(device: torch.device) -> bool:
-    if not torch.cuda.is_initialized():
-        return False
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        return torch.cuda.is_current_stream_capturing()
 
 
 @contextmanager

@@ -113,7 +113,7 @@ def test_a_backend_that_is_named_is_not_checked(device, checked):
 def test_a_capture_gets_only_what_was_checked_before_it(checked, monkeypatch):
     choose_backend("gram", "auto", CPU, torch.float64)
     with monkeypatch.context() as during:
-        during.setattr(_first_use, "_capturing", lambda device: True)
+        during.setattr(_first_use, "capturing", lambda device: True)
         assert choose_backend("gram", "auto", CPU, torch.float32).name == "torch"
         assert choose_backend("gram", "auto", CPU, torch.float64, large=True).name == "native"
     assert len(checked) == 1

@@ -70,11 +70,12 @@ class Aliases:
             parts = [storage.parts[number] for number in used.tolist()] or storage.parts[:1]
             sizes = torch.tensor([node.size for node in parts], device="cpu")
             index = (place + (sizes.cumsum(0) - sizes)[which]).flatten()
-            flat = [reshape(node, (node.size,)) for node in parts]
-            joined = flat[0] if len(flat) == 1 else Concatenate(flat, 0, tensor.dtype)
-            if not index.equal(torch.arange(joined.size, device="cpu")):
-                joined = Gather(joined, 0, Source(index.to(tensor.device), literal=True))
-            return reshape(joined, tensor.shape)
+            in_order = index.equal(torch.arange(sum(node.size for node in parts), device="cpu"))
+        flat = [reshape(node, (node.size,)) for node in parts]
+        joined = flat[0] if len(flat) == 1 else Concatenate(flat, 0, tensor.dtype)
+        if not in_order:
+            joined = Gather(joined, 0, Source(index.to(tensor.device), literal=True))
+        return reshape(joined, tensor.shape)
 
     def write(self, tensor: Tensor, node: Node) -> None:
         """``tensor`` has been overwritten with ``node``."""

@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..._common.cuda_graphs import keep_if_captured
 from ..._common.torch_private import global_forward_hooks
 from ..errors import Mismatch, Unsupported
 from ..graph.program import Program
-from .frontier import Frontier
+from .frontier import Frontier, Trail
 from .guard import ATOMS, Guard, Opaque, pads_with_zeros, traced
 from .mixing import ROWS, check_independence
 from .problem import Problem
 from .reach import Unwatched, cell_values, global_values
 from .record import record
 from .stand_ins import submodules
+from .switches import cudnn_rounds
 from .user_rules import EQUIVALENTS
 from .verify import check_values
 
@@ -29,16 +31,18 @@ _PATIENCE = 8  # guards in a row that served no later call, before they are buil
 
 
 class Recording(NamedTuple):
-    """A program, the arguments that it reads, and the guard under which it is kept, if any."""
+    """A program, the arguments that it reads, and what vouches for it if it is kept."""
 
     program: Program
     problem: Problem
-    guard: Guard | None = None
+    guard: Guard | Trail | None = None
 
     @property
     def is_as_called(self) -> bool:
         """Whether the model, in the mode that it is in, computes what the program does."""
-        if self.guard is not None:
+        if self.program.uses_cudnn and self.program.precision is torch.float32 and cudnn_rounds():
+            return False
+        if isinstance(self.guard, Guard):
             return self.guard.mode_blind
         modules = submodules(self.problem.model)
         return bool(modules) and not any(m.training or pads_with_zeros(m) for m in modules)
@@ -53,6 +57,7 @@ class Memory(Unwatched):
         self.faithful: set[int] = set()  # signatures that have given the model's real output
         self.functions: dict[types.CodeType, Any] = {}  # see ``canonical``
         self._recordings: list[tuple[Any, Guard, Program]] = []
+        self._trails: list[tuple[Trail, tuple[bool, ...], Program]] = []
         self._checked: set[Any] = set()
         self._frontiers: set[str] = set()  # each ``at`` that has needed one
         self._misses = 0
@@ -63,12 +68,15 @@ class Memory(Unwatched):
     def recording(self, problem: Problem, memory_limit: float) -> Recording:
         """One that is right for this call. Raises ``Unsupported`` if there is none."""
         try:
-            return self._recording(problem, memory_limit)
+            found = self._recording(problem, memory_limit)
         except Mismatch:  # Another thread may have been loading weights.
-            return self._recording(problem.snapshot(), memory_limit)
+            found = self._recording(problem.snapshot(), memory_limit)
+        if found.program.gpu_literals:
+            keep_if_captured(found.program.gpu_literals)
+        return found
 
     def forget(self) -> None:
-        self._recordings, self._checked = [], set()
+        self._recordings, self._trails, self._checked = [], [], set()
 
     def _recording(self, problem: Problem, memory_limit: float) -> Recording:
         at, rows = problem.at, len(problem.x)
@@ -79,12 +87,23 @@ class Memory(Unwatched):
                 unconfirmed = isinstance(obstacle, Mismatch) and problem.substitutes is None
                 if at is None or not rows or unconfirmed:
                     raise
+        found = self._from_the_point(problem, memory_limit)
+        self._frontiers.add(at)  # type: ignore[arg-type]
+        return found
+
+    def _from_the_point(self, problem: Problem, memory_limit: float) -> Recording:
         frontier = Frontier(problem)
+        for trail, per_sample, program in self._trails:
+            if trail.steps == frontier.trail.steps:
+                return Recording(program, frontier.matched(per_sample), trail)
         program = record(problem, frontier)
         self._check_independence(problem, program)
-        check_values(frontier.problem, program, memory_limit, frontier.mean)
-        self._frontiers.add(at)  # type: ignore[arg-type]
-        return Recording(program, frontier.problem)
+        proven = check_values(frontier.problem, program, memory_limit, frontier.mean)
+        if not (proven and frontier.can_serve_again(program)):
+            return Recording(program, frontier.problem)
+        kept = frontier.trail, frontier.problem.per_sample, program
+        self._trails = [kept, *self._trails[: _RECORDINGS - 1]]
+        return Recording(program, frontier.problem, frontier.trail)
 
     def _whole(self, problem: Problem, memory_limit: float) -> Recording:
         found = self._find(problem)

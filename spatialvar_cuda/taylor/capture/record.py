@@ -13,9 +13,9 @@ from torch import Tensor
 from ..._common.autograd_graph import autograd_nodes
 from ..._common.torch_private import OpOverload, backward_pass, is_composite, schema
 from ..errors import ModelError, Unsupported, disconnected
-from ..graph.nodes import Call, Detach, Missing, Node, Pick, Point, Source, Template
+from ..graph.nodes import Call, Detach, Missing, Node, Pick, Point, Source, Template, Upload
 from ..graph.program import Program, ancestors
-from ..graph.rules.decompositions import DECOMPOSITIONS
+from ..graph.rules.decompositions import DECOMPOSITIONS, FUSED_CELLS
 from ..graph.rules.shapes import expand, reshape
 from ..graph.rules.table import build
 from .aliases import Aliases
@@ -37,6 +37,7 @@ from .watch import (
 aten = torch.ops.aten
 
 _HIDDEN = "part of it runs outside PyTorch's dispatcher"
+_COPIES = frozenset({"_to_copy", "copy", "copy_"})
 
 
 def record(problem: Problem, frontier: Frontier | None = None) -> Program:
@@ -82,7 +83,10 @@ def record(problem: Problem, frontier: Frontier | None = None) -> Program:
             raise Unsupported(_HIDDEN)
     if not output.live:
         raise disconnected(problem.at)
-    return Program(reshape(output, (output.size,)), recorder.dtypes, recorder.repeatable)
+    recurrent = any(isinstance(module, torch.nn.RNNBase) for module in sandbox.stand_ins.modules)
+    uses_cudnn = one.x.is_cuda and (recorder.convolves or recurrent)
+    output = reshape(output, (output.size,))
+    return Program(output, recorder.dtypes, recorder.repeatable, uses_cudnn)
 
 
 class _Recorder(Watch):
@@ -99,6 +103,7 @@ class _Recorder(Watch):
         self.dtypes: set[torch.dtype] = set()  # of live tensors
         self.obstacle: str | None = None
         self.repeatable = True  # False once Python has seen the value of a weight
+        self.convolves = False
         self._decomposing = False
         self._task = backward_pass()  # the caller may be in a backward pass
         self.point: Tensor | None = None
@@ -153,6 +158,7 @@ class _Recorder(Watch):
         if self._decomposing and is_composite(op):
             with self:
                 return op.decompose(*args, **kwargs)
+        self.convolves |= op is aten.convolution.default
         if self.waiting:
             return op(*args, **kwargs)
         if self.frontier is not None and not self._decomposing:
@@ -204,6 +210,8 @@ class _Recorder(Watch):
         if functional is None or (schema(functional).is_mutable and "rrelu" not in op.__name__):
             raise Unsupported(f"there is no rule for {op}, which writes to its arguments")
 
+        if not results[0].is_cpu:
+            named = _on_device(op, given, named, results[0].device)
         nodes = self._translate(functional, given, named, results)
         if op.is_view and op is not aten.detach.default and self.aliases.is_patched(results[0]):
             # Reading just these elements keeps a loop that fills a buffer linear in its length.
@@ -231,7 +239,8 @@ class _Recorder(Watch):
             source := named.get("src", named.get("value")), Node
         ):
             if not (source.live and first.is_floating_point()):
-                cast = bind(aten._to_copy.default, (source,), {"dtype": first.dtype})
+                options = {"dtype": first.dtype, "device": first.device}
+                cast = bind(aten._to_copy.default, (source,), options)
                 source = Call(Template(aten._to_copy.default, cast), source.shape, first.dtype)
             return [
                 expand(
@@ -261,7 +270,7 @@ class _Recorder(Watch):
         if (masks := _masks(given)) and _is_masked_fill(name, given):
             x, value = given["self"], given["values"].reshape(())
             mask = masks[0][(..., *[None] * (x.ndim - masks[0].ndim))]
-            return self._decompose(op, lambda: torch.where(mask, value, x), results)
+            return self._decompose(op, lambda: torch.where(mask.to(x.device), value, x), results)
         # The shape of these results depends on values.
         dynamic = torch.Tag.dynamic_output_shape in op.tags and name != "index"
         for tensor in tensors_in(list(given.values())) if dynamic else masks:
@@ -271,7 +280,7 @@ class _Recorder(Watch):
             others = self._hold_fixed(template, results)[1:] if len(results) > 1 else []
             return [node, *([Missing(op, other) for other in results[1:]] if live else others)]
         fixed = self._hold_fixed(template, results)
-        if not live:
+        if not live and name not in FUSED_CELLS:
             return fixed
         nodes: Sequence[Node] = [Missing(op, result) for result in results]
         if name in DECOMPOSITIONS:
@@ -300,6 +309,31 @@ class _Recorder(Watch):
         finally:
             self._decomposing = outer
         return nodes + [Missing(op, result) for result in results[len(nodes) :]]
+
+
+def _on_device(
+    op: OpOverload, given: dict[str, Any], named: dict[str, Any], device: torch.device
+) -> dict[str, Any]:
+    """``named``, with each CPU operand that torch would fetch for a GPU op already fetched.
+
+    Those are single numbers, indices and the source of a copy. A replay gives the first a batch
+    axis, with which torch refuses them, and would wait for the others on every call.
+    """
+    copies = op.overloadpacket.__name__ in _COPIES
+
+    def fetch(name: str, tensor: Any, node: Any) -> Any:
+        if isinstance(node, list):
+            return [fetch(name, *pair) for pair in zip(tensor, node, strict=True)]
+        if not isinstance(node, Node) or node.live or not tensor.is_cpu:
+            return node
+        if tensor.ndim and name != "indices" and not copies:
+            return node
+        upload = Upload(node, device)
+        if all(source.literal for source in ancestors(node) if isinstance(source, Source)):
+            return Source(upload.value(tensor.detach()), literal=True)
+        return upload
+
+    return {name: fetch(name, given[name], node) for name, node in named.items()}
 
 
 def _same_arguments(packet: Any, op: OpOverload) -> OpOverload | None:

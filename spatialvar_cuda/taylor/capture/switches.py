@@ -141,6 +141,12 @@ _ON_CPU = [_full_float32("mkldnn", op) for op in ("matmul", "conv", "rnn")]
 _ON_GPU = [_full_float32("cuda", "matmul")]
 
 
+def cudnn_rounds() -> bool:
+    """Whether cuDNN may round float32 to TF32, as it does by default."""
+    rounds = (float32_precision("cuda", op) == "tf32" for op in ("conv", "rnn"))
+    return (torch.backends.cudnn.enabled or NO_CUDNN.name in _changed) and any(rounds)
+
+
 def rounding(x: torch.Tensor) -> list[Switch]:
     """The switches that keep float32 products on the device of ``x`` from being rounded."""
     return [

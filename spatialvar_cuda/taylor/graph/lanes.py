@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._common.cuda_graphs import capturing
 from ...kernels._ops import tracing
 
 Coefficient = Tensor | float
@@ -56,10 +57,13 @@ def total(terms: Sequence[Lanes]) -> Lanes:
 
 def triangle(lanes: int, like: Tensor) -> Tensor:
     """``(2, P)``: every pair ``a <= b`` of lanes, in the order of a packed Hessian."""
-    build = _triangle.__wrapped__ if tracing(like) or lanes > 512 else _triangle
-    return build(lanes, like.device)
+    device = like.device
+    if tracing(like) or lanes > 512 or capturing(device):  # a graph must own what it reads
+        return torch.triu_indices(lanes, lanes, device=device)
+    return _triangle(lanes, device, torch.cuda.current_stream(device) if like.is_cuda else None)
 
 
 @functools.lru_cache(maxsize=16)
-def _triangle(lanes: int, device: torch.device) -> Tensor:
+def _triangle(lanes: int, device: torch.device, stream: object) -> Tensor:
+    """Each stream has its own, since only that one waits for it to be filled or freed."""
     return torch.triu_indices(lanes, lanes, device=device)

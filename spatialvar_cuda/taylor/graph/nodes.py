@@ -162,6 +162,20 @@ class Detach(Node):
         return inputs[0].detach()
 
 
+class Upload(Node):
+    """A value that the model holds on the CPU, on the device where an op reads it."""
+
+    def __init__(self, source: Node, device: torch.device) -> None:
+        super().__init__((source,), source.shape, source.dtype)
+        self.device = device
+
+    def value(self, *inputs: Tensor) -> Tensor:
+        (tensor,) = inputs
+        if self.constant and self.size == 1:  # one number travels as a kernel's argument
+            return torch.empty_like(tensor, device=self.device).fill_(tensor.reshape(()))
+        return tensor.to(self.device)
+
+
 class Missing(Node):
     """The output of an op without a rule. It does no harm unless the mean depends on it."""
 

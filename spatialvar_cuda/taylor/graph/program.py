@@ -90,11 +90,15 @@ class Program:
         dtype: That of all live values: the widest that the model uses, and at least float32.
         precision: The narrowest that the model uses.
         repeatable: False if the graph depends on the values of weights.
+        uses_cudnn: Whether the model's own pass may go through cuDNN.
+        gpu_literals: The tensors on a GPU that it alone keeps alive.
         kinked: The nodes that need care at a kink, which the fused executor does not take.
         plans: The planner's cache.
     """
 
-    def __init__(self, output: Node, dtypes: Iterable[torch.dtype], repeatable: bool) -> None:
+    def __init__(
+        self, output: Node, dtypes: Iterable[torch.dtype], repeatable: bool, uses_cudnn: bool
+    ) -> None:
         self.nodes = ancestors(output)
         self.sources = [node for node in self.nodes if isinstance(node, Source)]
         self.point = next(node for node in self.nodes if isinstance(node, Point))
@@ -102,7 +106,9 @@ class Program:
         self.section = Section(self.point, output)
         self.dtype = torch.float64 if torch.float64 in dtypes else torch.float32
         self.precision = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
-        self.repeatable = repeatable
+        self.repeatable, self.uses_cudnn = repeatable, uses_cudnn
+        literals = [node.read(()) for node in self.sources if node.literal]
+        self.gpu_literals = [tensor for tensor in literals if tensor.is_cuda]
         self._poles, self._roots = kinked(self.section.nodes), curved_roots(self.section.nodes)
         self.kinked = [*self._poles, *self._roots]
         self.plans: dict[Any, Any] = {}

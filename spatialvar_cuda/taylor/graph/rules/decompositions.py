@@ -19,6 +19,8 @@ from .rewrites import any_root, determinant, log_add_exp, product, scan
 Decomposition = Callable[..., Any]
 DECOMPOSITIONS: dict[str, Decomposition] = {}
 Axes = list[int] | None
+# A GPU's recurrent steps. vmap has no rule for them, so they are written out also when held fixed.
+FUSED_CELLS = frozenset({"_thnn_fused_lstm_cell", "_thnn_fused_gru_cell"})
 
 
 def _decomposes(*names: str) -> Callable[[Decomposition], Decomposition]:
@@ -308,6 +310,32 @@ def _prod(op: Any, x: Tensor, *args: Any) -> Tensor:
     return product(x, args[0] if len(args) > 1 else None)
 
 
+def _lstm_step(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    enter, keep, new, leave = gates.chunk(4, -1)
+    cell = keep.sigmoid() * cell + enter.sigmoid() * new.tanh()
+    return leave.sigmoid() * cell.tanh(), cell
+
+
+@_decomposes("_thnn_fused_lstm_cell")
+def _lstm_cell(
+    op: Any, from_input: Tensor, from_hidden: Tensor, cell: Tensor, bias: Any, other_bias: Any
+) -> tuple[Tensor, Tensor]:
+    gates = from_input + from_hidden
+    return _lstm_step(gates if bias is None else gates + (bias + other_bias), cell)
+
+
+@_decomposes("_thnn_fused_gru_cell")
+def _gru_cell(
+    op: Any, from_input: Tensor, from_hidden: Tensor, hidden: Tensor, bias: Any, other_bias: Any
+) -> Tensor:
+    if bias is not None:
+        from_input, from_hidden = from_input + bias, from_hidden + other_bias
+    given, recalled = from_input.chunk(3, -1), from_hidden.chunk(3, -1)
+    reset, keep = ((given[gate] + recalled[gate]).sigmoid() for gate in range(2))
+    new = (given[2] + reset * recalled[2]).tanh()
+    return new + keep * (hidden - new)
+
+
 @_decomposes("mkldnn_rnn_layer")
 def _lstm(op: Any, x: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
     """One direction of one layer. The steps lie on axis 0."""
@@ -316,8 +344,6 @@ def _lstm(op: Any, x: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
     inputs = F.linear(x, from_input, bias + other_bias if has_biases else None).unbind()
     outputs = []
     for step in reversed(inputs) if reverse else inputs:
-        enter, keep, new, leave = (step + F.linear(hidden, from_hidden)).chunk(4, -1)
-        cell = keep.sigmoid() * cell + enter.sigmoid() * new.tanh()
-        hidden = leave.sigmoid() * cell.tanh()
+        hidden, cell = _lstm_step(step + F.linear(hidden, from_hidden), cell)
         outputs.append(hidden)
     return torch.stack(outputs[::-1] if reverse else outputs), hidden, cell
