@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -58,9 +58,21 @@ class Predictor(nn.Module):
     def __init__(self, architecture: Architecture, units: Units, layer: SpatialVariance) -> None:
         super().__init__()
         self.architecture, self.units, self.layer = architecture, units, layer
-        if not architecture.own_model:
-            self.double()  # so that a row's result does not depend on the batch around it
-        self.eval()
+        self.place(self.device).eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self.units.y_scale.device
+
+    def place(self, device: str | torch.device) -> Self:
+        """Move to ``device``, with the default network in that device's dtype.
+
+        On the CPU it is float64, so that a row's result does not depend on the batch around it.
+        """
+        self.to(device)
+        if not self.architecture.own_model:
+            self.layer.to(torch.float32 if self.device.type == "cuda" else torch.float64)
+        return self
 
     @torch.no_grad()
     def mean(self, x: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from sklearn.utils import Tags, check_array, check_consistent_length, check_rand
 from sklearn.utils.validation import check_is_fitted, check_scalar, validate_data
 from torch import Tensor, nn
 
+from .._common.arguments import refuse_mps
 from .._distributions.gaussian import Gaussian
 from ..calibration import Conformal, Region
 from ..training import Record
@@ -68,7 +69,8 @@ class SpatialVarianceRegressor(RegressorMixin, BaseEstimator):
         patience: A stage ends after this many epochs without a better validation score.
         validation_fraction: The share of rows held back for stopping and shrinkage.
         cache_limit: Terms that would take more bytes than this are computed for each batch anew.
-        device: Where to train and to run the networks. Results are on the CPU.
+        device: Where to train and to run the networks. The default network works in float32 on
+            a GPU. Results are on the CPU.
         random_state: The seed. The global random state is left alone.
         verbose: Show progress bars.
 
@@ -117,6 +119,20 @@ class SpatialVarianceRegressor(RegressorMixin, BaseEstimator):
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "predictor_")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With the weights on the CPU, so that a pickle opens on a machine with no GPU."""
+        state = dict(super().__getstate__())
+        if "predictor_" in state and self.predictor_.device.type == "cuda":
+            state["predictor_"] = copy.deepcopy(self.predictor_).place("cpu")
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "predictor_" in state:
+            device = torch.device(self.device)
+            if device.type == "cuda" and (device.index or 0) < torch.cuda.device_count():
+                self.predictor_.place(device)
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Fit to ``X`` ``(B, m)`` and ``y`` ``(B, n)`` or ``(B,)``."""
@@ -198,7 +214,7 @@ class SpatialVarianceRegressor(RegressorMixin, BaseEstimator):
         predictor, conformal, description = _storage.read(path, model)
         self = cls(model, device=device, **description["settings"])
         self.hidden = tuple(self.hidden)
-        self.predictor_, self.conformal_ = predictor.to(device), conformal
+        self.predictor_, self.conformal_ = predictor.place(_checked_device(device)), conformal
         self.n_features_in_, self.n_outputs_ = predictor.architecture.m, predictor.architecture.n
         self.target_names_, self._flat = description["targets"], description["flat"]
         if description["features"] is not None:
@@ -259,6 +275,7 @@ class SpatialVarianceRegressor(RegressorMixin, BaseEstimator):
         return self
 
     def _check_settings(self) -> None:
+        _checked_device(self.device)
         if self.covariance not in KINDS:
             raise ValueError(f"covariance must be one of {KINDS}, got {self.covariance!r}.")
         if self.frozen and not callable(self.model):
@@ -327,6 +344,15 @@ def check_targets(y: ArrayLike) -> Array:
     return check_array(
         y, dtype=np.float64, ensure_2d=False, ensure_all_finite="allow-nan", input_name="y"
     )
+
+
+def _checked_device(name: str | torch.device) -> torch.device:
+    device = torch.device(name)
+    if device.type == "mps":
+        refuse_mps("The estimator", device)
+    if device.type == "cuda" and (device.index or 0) >= (gpus := torch.cuda.device_count()):
+        raise ValueError(f'device is {device}, but torch finds {gpus} GPUs. Pass device="cpu".')
+    return device
 
 
 def _tensor(array: Array) -> Tensor:

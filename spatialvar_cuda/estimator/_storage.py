@@ -77,7 +77,7 @@ def read(
         predictor.load_state_dict(tensors, assign=True)
     except RuntimeError as error:
         raise ValueError(f"The weights in {path} do not fit the model. {error}") from error
-    return predictor.cpu(), conformal, description
+    return predictor.place("cpu"), conformal, description
 
 
 def _empty(architecture: Architecture, model: Model | None) -> Predictor:

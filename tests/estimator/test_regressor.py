@@ -171,3 +171,9 @@ def test_progress_bars_show_on_request(capsys):
 def test_bad_input_is_named(settings, y, message):
     with pytest.raises(ValueError, match=message):
         quick(**settings).fit(X, y)
+
+
+@pytest.mark.parametrize(("device", "message"), [("mps", "float64"), ("cuda:99", "torch finds")])
+def test_a_device_that_cannot_serve_is_named(device, message):
+    with pytest.raises(ValueError, match=message):
+        quick(device=device).fit(X, Y)
