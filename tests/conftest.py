@@ -1,6 +1,7 @@
 """Fixtures for every test."""
 
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,40 @@ def _seeded():
 def device(request):
     """Each device present."""
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def never_waiting():
+    """A context in which an op raises if it makes the host wait for the GPU."""
+
+    @contextmanager
+    def context():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(0)
+
+    return context
+
+
+@pytest.fixture
+def capture():
+    """``capture(function)`` warms it up, and returns its CUDA graph and what it gave in there."""
+
+    def run(function):
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        graph.stream = stream
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                function()
+        torch.cuda.current_stream().wait_stream(stream)
+        with torch.cuda.graph(graph, stream=stream):
+            result = function()
+        return graph, result
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -220,3 +220,20 @@ def test_a_bad_option_is_named_before_any_work(options, cause, tmp_path, capsys)
         sys.exit(main(words(f"{SWEEP} {options}", tmp_path)))
     assert stop.value.code and cause in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.gpu
+def test_a_job_on_a_gpu_replays_its_cuda_graph(tmp_path, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    job = "multivariate --dimensions 2 --trials 2 --methods spatial --epochs 4 --max-rows 64"
+
+    def losses(name, more):
+        results = reproduce(f"{job} --device cuda {more}", tmp_path / name) / "results.json"
+        found = json.loads(results.read_text())["records"]
+        return np.array([record["losses"] for record in found if record["method"] == "spatial"])
+
+    eager = losses("eager", "--no-cuda-graph")
+    assert eager.shape == (2, 4) and not replays
+    np.testing.assert_allclose(losses("graph", ""), eager, rtol=1e-2)
+    assert replays

@@ -221,17 +221,45 @@ def test_a_step_reads_no_value_when_validation_is_off(backend):
 
 
 @pytest.mark.gpu
-def test_cuda_graph_capture_of_a_step():
+@pytest.mark.parametrize("options", [{}, {"at": "0"}, {"input_covariance": torch.ones(3) / 9}])
+def test_a_warm_step_never_waits_for_the_gpu(options, never_waiting):
+    layer, x, y = trained("cuda", **options)
+    on_cpu = trained(**options)
+    step(layer, x, y)
+    step(*on_cpu)
+    want = step(*on_cpu)
+    with never_waiting():
+        got = step(layer, x, y)
+    assert_close(got, want, rtol=1e-3, atol=1e-4, check_device=False)
+
+
+@pytest.mark.gpu
+def test_a_captured_training_step_tracks_the_eager_one(capture):
+    def trainer():
+        layer, x, y = trained("cuda")
+        optimizer = torch.optim.SGD(layer.parameters(), 0.01, 0.9)
+
+        def update():
+            loss = step(layer, x, y)[0]
+            optimizer.step()
+            return loss
+
+        return update
+
+    graph, loss = capture(trainer())
+    eager = trainer()
+    want = [eager().item() for _ in range(8)][3:]  # the warm-up took three steps
+    got = []
+    for _ in want:
+        graph.replay()
+        got.append(loss.item())
+    assert got == pytest.approx(want, rel=1e-4) and got[-1] < got[0]
+
+
+@pytest.mark.gpu
+def test_cuda_graph_capture_of_a_step(capture):
     layer, x, y = trained("cuda")
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(3):
-            step(layer, x, y)
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        captured = step(layer, x, y)
+    graph, captured = capture(partial(step, layer, x, y))
     x.normal_()
     next(layer.parameters()).data.mul_(1.5)
     want = step(copy.deepcopy(layer), x, y)

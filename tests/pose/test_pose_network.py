@@ -158,3 +158,33 @@ def test_a_head_can_start_at_the_identity(covariance):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.gpu
+def test_a_step_on_a_gpu_is_the_cpus_and_never_waits(never_waiting):
+    def step(crops, joints):
+        model.zero_grad()
+        dist = model(crops)
+        loss = heatmap_loss(dist.extras[0], joints).mean() - dist.log_prob(joints.flatten(1)).mean()
+        loss.backward()
+        return [dist.covariance_float64, *(weight.grad.clone() for weight in model.parameters())]
+
+    model = PoseModel(SMALL, skeleton=PAIR).double().eval()
+    model.layer.head.start_at_identity()
+    batch = torch.randn(3, 3, 32, 32).double(), 7 * torch.rand(3, 2, 2).double()
+    want = step(*batch)
+    model, batch = model.cuda(), [tensor.cuda() for tensor in batch]
+    step(*batch)
+    with never_waiting():
+        got = step(*batch)
+    torch.testing.assert_close(got, want, rtol=1e-6, atol=1e-7, check_device=False)
+
+
+@pytest.mark.gpu
+def test_the_float32_terms_on_a_gpu_are_the_cpus():
+    model, crops = PoseModel(SMALL, skeleton=PAIR), torch.randn(3, 3, 32, 32)
+    want = model.double().layer.precompute(crops.double())
+    got = model.float().cuda().layer.precompute(crops.cuda())
+    for name in ("jacobian_gram", "hessian_gram"):
+        error = getattr(got, name).cpu() - getattr(want, name)
+        assert error.norm() <= 1e-3 * getattr(want, name).norm()

@@ -142,7 +142,9 @@ FUNCTIONS = {
     "permute": lambda x: grid(x).permute(0, 2, 1).flatten(1) * x,
     "flip_roll": lambda x: x.flip(1) * x.roll(2, 1),
     "repeat": lambda x: x[:, :6].repeat(1, 2) * x[:, :4].repeat_interleave(3, 1),
-    "index": lambda x: x[:, [0, 3, 3, -1]] * x.index_select(1, torch.tensor([1, 2, 5, 5])),
+    "index": lambda x: (
+        x[:, [0, 3, 3, -1]] * x.index_select(1, torch.tensor([1, 2, 5, 5]).to(x.device))
+    ),
     "gather": lambda x: x.gather(1, x.argsort(1)[:, :3]).exp(),
     "scatter": lambda x: x.scatter_add(1, x.argsort(1), x * x),
     "triangles": lambda x: grid(x).tril().sum(2) * grid(x).diagonal(0, 1, 2),

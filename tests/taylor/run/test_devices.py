@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from taylor_blocks import BLOCKS, WIDTH, shaken, stage
-from taylor_oracle import assert_terms, every_plan, oracle
+from gpu_blocks import around
+from taylor_oracle import assert_terms, oracle
 from torch import nn
 
 import spatialvar_cuda as sv
@@ -17,10 +17,6 @@ from spatialvar_cuda.taylor.run.seed import Seed
 KINDS = ["BatchNorm1d", "Conv2d", "MaxPool2d", "TransformerEncoderLayer", "buffer", "index"]
 
 
-def around(name, m=3):
-    return shaken(nn.Sequential(nn.Linear(m, WIDTH), nn.Tanh(), stage(name, 2), nn.Tanh()))
-
-
 @pytest.mark.parametrize("name", KINDS)
 def test_a_replay_stays_on_its_device_and_reads_no_value(name):
     """On the meta device, a stray CPU tensor or a read of a value raises."""
@@ -31,15 +27,6 @@ def test_a_replay_stays_on_its_device_and_reads_no_value(name):
             with torch.no_grad():
                 terms = execute(program, plan, [x], Seed(20), options, trace=True)
             assert all(term.is_meta for term in terms)
-
-
-@pytest.mark.gpu
-def test_every_rule_keeps_float32_accuracy_on_a_gpu():
-    for name in BLOCKS:
-        model, x = around(name), torch.randn(2, 3)
-        want = oracle(model, x)
-        for got in every_plan(model.cuda(), x.cuda()):
-            assert_terms([term.cpu() for term in got[:2]], want, 1e-4)
 
 
 @pytest.mark.parametrize(
