@@ -60,6 +60,15 @@ def find_nvcc():
     raise BuildError(f"nvcc was not found (looked for {', '.join(candidates)}; set CUDA_HOME)")
 
 
+def host_compiler_flags(compiler):
+    """Makes nvcc use ``CXX`` too, without a launcher such as ccache, which it cannot take."""
+    if not os.environ.get("CXX"):
+        return []
+    programs = list(itertools.takewhile(lambda word: not word.startswith("-"), compiler))
+    options = [f"-Xcompiler={word}" for word in compiler[len(programs) :]]
+    return [f"-ccbin={shutil.which(programs[-1]) or programs[-1]}", *options]
+
+
 def openmp_flags(compiler):
     """``-fopenmp`` where the compiler has it. Without it the kernels run on one thread."""
     probe = subprocess.run(
@@ -98,6 +107,8 @@ def compile_steps(compiler, nvcc):
     if nvcc:
         device = [nvcc, *COMMON, "--expt-relaxed-constexpr", f"-Xcompiler={','.join(HOST)}"]
         device.append(f"-I{CSRC}")
+        if not os.environ.get("NVCC_CCBIN"):  # for a CXX that is too new for nvcc
+            device += host_compiler_flags(find_compiler())
         for source in sorted(CSRC.rglob("*.cu")):
             yield f"{source.stem}.cuda.o", source, device + architecture_flags()
 
@@ -109,6 +120,7 @@ def build_library(folder, nvcc):
     steps = list(compile_steps(compiler + openmp, nvcc))
     if nvcc:  # nvcc knows where its static runtime is
         link = [nvcc, "-shared", "-cudart=static", "--no-device-link"]
+        link += host_compiler_flags(compiler)  # only that compiler knows its OpenMP runtime
         link += [f"-Xcompiler={flag}" for flag in openmp] + ["-Xlinker=--exclude-libs=ALL"]
     else:
         link = [*compiler, "-shared", *openmp]

@@ -103,6 +103,15 @@ def test_with_nvcc(source, tmp_path):
     assert use(tmp_path, USE_ONE_KERNEL) == "built\n"
 
 
+@pytest.mark.skipif(not (shutil.which("nvcc") and shutil.which("clang++")), reason="needs both")
+def test_clang_behind_a_launcher_reaches_nvcc(source, tmp_path):
+    """nvcc's own choice, GCC, would link objects that call clang's OpenMP to another runtime."""
+    shutil.copytree(source, tmp_path / "source", ignore=shutil.ignore_patterns("build"))
+    variables = {"CXX": "env clang++ -O1", "SPATIALVAR_CUDA": "1", "SPATIALVAR_CUDA_ARCHS": "90"}
+    install(tmp_path / "source", tmp_path / "site", **variables)
+    assert use(tmp_path / "site", USE_ONE_KERNEL) == "built\n"
+
+
 def test_an_nvcc_that_fails_costs_only_the_cuda_kernels(source, tmp_path):
     nvcc = tmp_path / "bin" / "nvcc"
     nvcc.parent.mkdir()
@@ -112,6 +121,18 @@ def test_an_nvcc_that_fails_costs_only_the_cuda_kernels(source, tmp_path):
     assert "unsupported GNU version" in use(tmp_path / "site", USE_ONE_KERNEL)
     insisting = pip_install(source, tmp_path / "none", CUDA_HOME=str(tmp_path), SPATIALVAR_CUDA="1")
     assert insisting.returncode != 0 and "unsupported GNU version" in insisting.stderr
+
+
+@pytest.mark.parametrize("own_choice", ["", "c++"])
+def test_nvcc_is_given_cxx_unless_it_has_its_own_choice(own_choice, source, tmp_path):
+    nvcc = tmp_path / "bin" / "nvcc"
+    nvcc.parent.mkdir()
+    nvcc.write_text(f'#!/bin/sh\necho "$@" >> "{tmp_path}/arguments"; exit 1\n')
+    nvcc.chmod(0o755)
+    variables = {"CUDA_HOME": str(tmp_path), "SPATIALVAR_CUDA": "1", "NVCC_CCBIN": own_choice}
+    assert pip_install(source, tmp_path / "site", CXX="c++", **variables).returncode
+    given = f"-ccbin={shutil.which('c++')}" in (tmp_path / "arguments").read_text().split()
+    assert given == (not own_choice)
 
 
 def test_with_no_compiler_the_twins_run_with_one_warning(source, tmp_path):
