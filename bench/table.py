@@ -74,7 +74,8 @@ def _race(row: dict, flops_per_second: float) -> list[str]:
 
 def _figure(row: dict) -> list[str]:
     bound = _verdict(f"≤ {row['at_most']:,g} {row['unit']}", row["value"] <= row["at_most"])
-    return [row["case"], f"{_digits(row['value'])} {row['unit']}", "", "", bound]
+    value = f"{row['value']:,}" if isinstance(row["value"], int) else _digits(row["value"])
+    return [row["case"], f"{value} {row['unit']}", "", "", bound]
 
 
 def _means(rows: list[dict]) -> Iterator[list[str]]:

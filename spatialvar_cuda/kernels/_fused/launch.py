@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._common.cuda_graphs import keep_if_captured
 from .. import _native
 from .gpu_schedule import GpuSchedule
 from .schedule import Schedule
@@ -17,7 +18,6 @@ from .tensors import CPU
 _KEPT_WORKSPACE_BYTES = 64 << 20
 _OMP_PAUSE_SOFT = 1
 _kept = threading.local()
-_captured: set[Tensor] = set()  # Step lists that a CUDA graph may read at any later time.
 
 
 def launch(
@@ -65,8 +65,7 @@ def launch(
             )
     else:
         mirror, size = _mirror(steps.packed, device), schedule.workspace_bytes
-        if x.is_cuda and torch.cuda.is_current_stream_capturing():
-            _captured.add(mirror)
+        keep_if_captured((mirror,))
         memory = x.new_empty(size, dtype=torch.uint8) if size else None
         _native.launch(
             kernel,

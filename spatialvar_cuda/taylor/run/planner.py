@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from ..._common.cuda_graphs import capturing
 from ...kernels import _card, _native, choose_backend
 from ...kernels._fused.gpu_schedule import GpuSchedule, best_gpu_schedule
 from ...kernels._fused.schedule import Schedule, best_schedule
@@ -70,7 +71,7 @@ def plan(program: Program, options: Options, job: Job) -> Plan:
 def _best(program: Program, options: Options, job: Job) -> Plan:
     key = (options, job)
     best = program.plans.get(key)
-    if best is not None and (best.limit is None or _capturing()):
+    if best is not None and (best.limit is None or capturing(job.device)):
         return best
     limit = options.limit_on(job.device)
     if best is not None and best.limit == limit:
@@ -89,10 +90,6 @@ def _best(program: Program, options: Options, job: Job) -> Plan:
         program.plans.clear()
     program.plans[key] = best
     return best
-
-
-def _capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def candidates(program: Program, options: Options, job: Job) -> Iterator[Plan]:
