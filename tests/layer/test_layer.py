@@ -33,7 +33,7 @@ class Fixed(nn.Module):
     def forward(self, point, *extras):
         self.seen = (point, *extras)
         ones = point.new_ones(point.shape[0])
-        return self.k1 * ones, self.k2 * ones, torch.eye(self.n, dtype=point.dtype)
+        return self.k1 * ones, self.k2 * ones, point.new_ones(self.n).diag()
 
 
 def derivatives(function, x, *context):

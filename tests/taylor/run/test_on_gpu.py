@@ -162,7 +162,6 @@ def test_a_capture_owns_its_pairs_and_keeps_the_literals(monkeypatch):
     cached = lanes.triangle(3, x)
     assert lanes.triangle(3, x) is cached
     monkeypatch.setattr(cuda_graphs, "_captured", {})
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     assert lanes.triangle(3, x) is not cached
     sv.curvature(model, x)
