@@ -100,6 +100,7 @@ vars(torch.cuda).update(
     memory_reserved=lambda device=None: 0,
     memory_allocated=lambda device=None: 0,
     default_generators=(torch.default_generator,),
+    manual_seed=torch.default_generator.manual_seed,
     get_rng_state=lambda device=None: torch.get_rng_state(),
     set_rng_state=lambda state, device=None: torch.set_rng_state(state),
     get_sync_debug_mode=lambda: SYNC_DEBUG_MODE.value,
