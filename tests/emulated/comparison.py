@@ -1,6 +1,10 @@
 """How results are judged: by the doctor's measure and the doctor's tolerances."""
 
-from spatialvar_cuda.kernels._check import TOLERANCE
+import importlib
+
+import torch
+
+from spatialvar_cuda.kernels._check import TOLERANCE, relative_error
 
 
 def agree(got, want, dtype):
@@ -9,3 +13,13 @@ def agree(got, want, dtype):
         ours.shape == theirs.shape and (ours - theirs).norm() <= TOLERANCE[dtype] * theirs.norm()
         for ours, theirs in zip(got, want, strict=True)
     )
+
+
+def assert_doctors_checks_pass(folder, backend):
+    """Those of one folder of ``spatialvar_cuda.kernels``, in both dtypes."""
+    checks = importlib.import_module(f"spatialvar_cuda.kernels.{folder}.checks").checks
+    for dtype, tolerance in TOLERANCE.items():
+        for check in checks(torch.device("cpu"), dtype):
+            if backend in check.backends:
+                error = relative_error(check, backend)
+                assert error <= tolerance, f"{check.name} differs from its twin in {dtype}"

@@ -26,8 +26,11 @@ def ptx_of(source, arch):
     return (_compile_cuda(source, arch) / f"{source.stem}.ptx").read_text()
 
 
-def library():
-    """The path of a Python extension named ``_C``, whose only target is ``"cuda"``."""
+def library(arch):
+    """The path of a Python extension named ``_C``, whose only target is ``"cuda"``.
+
+    The host code is the same for all architectures. Each has a copy, since it keeps state.
+    """
     python = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
     module = ["c++", "-std=c++17", "-fPIC", "-fvisibility=hidden", f"-I{CSRC}", *python]
     runtime = ["nvcc", "-std=c++17", "-Xcompiler=-fPIC"]  # nvcc knows where its headers are
@@ -38,9 +41,8 @@ def library():
     ]
     objects = [folder / "out.o" for folder in folders]
     # -Bsymbolic binds the launchers to the stand-in even if torch has loaded the real runtime.
-    return (
-        _make("link", ["c++", "-shared", "-Wl,-Bsymbolic", *objects, "-o", "_C.so"], []) / "_C.so"
-    )
+    link = ["c++", "-shared", "-Wl,-Bsymbolic", *objects, "-o", "_C.so"]
+    return _make(f"sm_{arch}", link, []) / "_C.so"
 
 
 def _compile_cuda(source, arch):

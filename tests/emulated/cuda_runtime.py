@@ -36,14 +36,14 @@ def sources_by_entry():
 
 def exports(gpu):
     """What ``_C.targets["cuda"]`` holds, launching on ``gpu``."""
-    _, functions = _load()
+    _, functions = _load(gpu.arch)
     return {name: functools.partial(_call, gpu, each) for name, each in functions.items()}
 
 
 @functools.cache
-def _load():
-    path = cuda_build.library()
-    spec = importlib.util.spec_from_file_location("emulated._C", path)
+def _load(arch):
+    path = cuda_build.library(arch)
+    spec = importlib.util.spec_from_file_location(f"sm_{arch}._C", path)
     extension = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(extension)
     return ctypes.CDLL(str(path)), extension.targets["cuda"]
@@ -60,7 +60,7 @@ def _call(gpu, function, *arguments):
             raised.append(error)
         return not raised
 
-    library, _ = _load()
+    library, _ = _load(gpu.arch)
     library.set_launch_handler(handle)
     try:
         return function(*arguments)

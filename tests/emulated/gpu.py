@@ -13,9 +13,7 @@ import ptx
 import torch
 import triton_runtime
 
-from spatialvar_cuda.kernels import _backend, _native, _triton_launch
-from spatialvar_cuda.kernels._gaussian import launch as gaussian_launch
-from spatialvar_cuda.kernels._gram import op as gram_op
+from spatialvar_cuda.kernels import _backend, _card, _native, _triton_launch
 
 SHARED_BYTES = {75: 64 * 1024, 80: 163 * 1024, 90: 227 * 1024}  # the most that a block can have
 
@@ -36,6 +34,7 @@ class Gpu:
 
     def __init__(self, arch=cuda_build.DEFAULT_ARCH):
         self.arch, self.corrupt, self.executes = arch, None, True
+        self.card = _card.H100._replace(name=f"sm_{arch}", shared_bytes=SHARED_BYTES[arch])
         self.launches = []
         self._storages = weakref.WeakSet()
 
@@ -43,7 +42,7 @@ class Gpu:
         return (_rewritten(module, self.corrupt) if self.corrupt else module).kernel(name)
 
     def launch(self, kernel, configuration, arguments):
-        ptx.check_configuration(kernel, configuration, SHARED_BYTES[self.arch])
+        ptx.check_configuration(kernel, configuration, self.card.shared_bytes)
         allocations = [range(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in self._storages]
         executed = Counter()
         if self.executes:
@@ -53,13 +52,16 @@ class Gpu:
     @contextlib.contextmanager
     def running_cuda(self):
         """Within this, ``backend="native"`` on CPU tensors means the CUDA kernels."""
-        kernels = cuda_runtime.exports(self)
+        built = _native.extension()
+        assert built.cpu_target, built.problem
+        # The CPU's extension works out the sizes that a GPU's schedule needs.
+        sizes = {k: v for k, v in built.targets[built.cpu_target].items() if k.endswith("_bytes")}
+        kernels = sizes | cuda_runtime.exports(self)
         extension = _native.Extension({"emulated": kernels, "cuda": kernels}, "emulated", "")
         with (
             self._owning_memory(),
             mock.patch.object(_native, "extension", lambda: extension),
-            mock.patch.object(gram_op, "CPU_ROWS", gram_op.CUDA_ROWS),
-            mock.patch.object(gaussian_launch, "_CPU_SCRATCH", gaussian_launch._CUDA_SCRATCH),
+            mock.patch.object(_card, "card_of", lambda device: self.card),
             _fresh_choices(),
         ):
             yield self

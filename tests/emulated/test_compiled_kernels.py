@@ -1,6 +1,5 @@
 """nvcc's and Triton's PTX of each kernel, through its real launcher, against its twin."""
 
-import importlib
 import re
 from pathlib import Path
 
@@ -10,12 +9,11 @@ import cuda_runtime
 import pytest
 import random_calls
 import torch
-from comparison import agree
+from comparison import agree, assert_doctors_checks_pass
 from ptx import Fault
 
 from spatialvar_cuda import kernels
-from spatialvar_cuda.kernels._check import TOLERANCE, relative_error
-from spatialvar_cuda.kernels._gram.op import CUDA_ROWS
+from spatialvar_cuda.kernels._check import TOLERANCE
 
 pytestmark = pytest.mark.emulated
 
@@ -24,21 +22,6 @@ TRITON_FILES = sorted(Path(kernels.__file__).parent.glob("*/triton_kernels.py"))
 
 def name_of(value):
     return value.__name__ if callable(value) else None
-
-
-def assert_doctors_checks_pass(folder, backend):
-    checks = importlib.import_module(f"{kernels.__name__}.{folder}.checks").checks
-    for dtype, tolerance in TOLERANCE.items():
-        for check in checks(torch.device("cpu"), dtype):
-            if backend in check.backends and (backend == "triton" or fits_cuda(check)):
-                error = relative_error(check, backend)
-                assert error <= tolerance, f"{check.name} differs from its twin in {dtype}"
-
-
-def fits_cuda(check):
-    """The doctor sees CPU tensors, and so offers a Gram that only the CPU's kernel takes."""
-    rows = re.match(r"assembly.* n=(\d+)", check.name)
-    return rows is None or int(rows[1]) <= CUDA_ROWS
 
 
 def is_right(call, backend, dtype):
@@ -79,7 +62,8 @@ def test_triton_on_random_shapes(draw, seed, triton_gpu):
 @pytest.mark.parametrize("source", cuda_build.SOURCES, ids=lambda path: path.stem)
 def test_a_corrupted_cuda_kernel_is_caught(source, cuda_gpu):
     cuda_gpu.corrupt = corruptions.subtract_products
-    with pytest.raises(AssertionError, match="differs from its twin"):
+    # The fused executor finds some indices by way of floating-point numbers.
+    with pytest.raises((AssertionError, Fault), match="differs from its twin|out of bounds"):
         assert_doctors_checks_pass(f"_{source.stem}", "native")
 
 
@@ -99,7 +83,7 @@ def test_a_corrupted_triton_kernel_is_caught(folder, corruption, triton_gpu):
         assert_doctors_checks_pass(folder, "triton")
 
 
-@pytest.mark.parametrize("folder", ["_gram", "_contraction"])
+@pytest.mark.parametrize("folder", ["_gram", "_contraction", "_fused"])
 def test_a_kernel_without_its_barriers_is_caught(folder, cuda_gpu):
     cuda_gpu.corrupt = corruptions.drop_barriers
     with pytest.raises(Fault, match="race"):

@@ -96,14 +96,24 @@ CASES = {
         "setp.ge.u32 %p, %t, {}; @%p bra other; bar.sync 0; bra done; other: bar.sync 0; done:",
         *(64, IDS, 32, "divergent"),
     ),
-    "read after write": (SWAP_WARPS, "bar.sync 0;", SWAPPED, "", "race: a warp reads"),
+    "read after write": (
+        SWAP_WARPS,
+        "bar.sync 0;",
+        SWAPPED,
+        "",
+        "warps in shared memory: one reads",
+    ),
     "write after read": (
         SWAP_WARPS.format("bar.sync 0;") + "{} st.shared.f32 [%slot], %f0;",
-        *("bar.sync 0;", SWAPPED, "", "race: a warp reads"),
+        *("bar.sync 0;", SWAPPED, "", "warps in shared memory: one reads"),
     ),
     "two writers": (
         "and.b32 %r, %slot, {}; st.shared.f32 [%r], %f0;",
-        *(255, IDS, 127, "race: a warp writes"),
+        *(255, IDS, 127, "warps in shared memory: one writes"),
+    ),
+    "race in global memory": (
+        "mad.lo.s32 %r, %t, -2, 63; mad.wide.s32 %rd, %r, 4, %own; ld.global.f32 %f0, [%rd]; {}",
+        *("bar.sync 0;", 100 + IDS[::-1], "", "warps in global memory: one reads"),
     ),
     "indexed branch": (
         """rem.u32 %r, %t, {}; table: .branchtargets done, odd; brx.idx %r, table;
@@ -118,6 +128,15 @@ def test_each_fault_fires(body, right, want, wrong, fault):
     assert (run(body.format(right)) == want).all()
     with pytest.raises(Fault, match=fault):
         run(body.format(wrong))
+
+
+def test_blocks_may_share_only_what_none_writes():
+    two_blocks, data = ONE_BLOCK._replace(grid=(2, 1, 1)), np.concatenate([IDS, IDS])
+    body = "ld.global.f32 %f1, [%own]; mov.u32 %r, %ctaid.x; mad.wide.u32 %own, %r, 256, %own;"
+    launch(framed(body + "setp.eq.u32 %p, %r, 0; @%p ret; neg.f32 %f0, %f1;"), two_blocks, data)
+    assert (data == np.concatenate([IDS, -IDS])).all()
+    with pytest.raises(Fault, match="race between blocks"):
+        launch(framed(body + "bar.sync 0;"), two_blocks, data)
 
 
 def test_what_was_never_written_is_nan():

@@ -6,6 +6,7 @@ import numpy as np
 
 from .faults import Fault
 from .races import RaceDetector
+from .threads import WARP
 
 WIDEST = 16  # bytes in one access
 # A generic address names its space in the top byte, which is 0 in every address of this process.
@@ -35,18 +36,19 @@ class _Private:
     """A space of ``size`` bytes, of which thread ``t`` sees copy ``copy_of[t]``."""
 
     def __init__(self, name, size, copy_of):
-        self.name, self.size = name, size
-        self.pitch = -(-size // WIDEST) * WIDEST
-        self.bytes = poisoned(self.pitch * (int(copy_of[-1]) + 1))
-        self._starts = self.bytes.ctypes.data + copy_of * self.pitch
+        self._name, self._size, self.detectors = name, size, []
+        pitch = -(-size // WIDEST) * WIDEST
+        self.bytes = poisoned(pitch * (int(copy_of[-1]) + 1))
+        self._base, self._starts = self.bytes.ctypes.data, copy_of * pitch
 
-    def locate(self, addresses, width, ids):
+    def locate(self, addresses, width, ids, writing):
         addresses = addresses & 0xFFFFFFFF
-        if (last := int(addresses.max())) + width > self.size:
-            raise Fault(
-                f"{self.name} memory out of bounds: {width} bytes at {last}, of {self.size}"
-            )
-        return addresses + self._starts[ids]
+        if (last := int(addresses.max())) + width > self._size:
+            raise Fault(f"{self._name} memory out of bounds: byte {last} of {self._size}")
+        offsets = addresses + self._starts[ids]
+        for detector in self.detectors:
+            detector.note(offsets, width, ids, writing)
+        return offsets + self._base
 
 
 class _Global:
@@ -54,14 +56,21 @@ class _Global:
 
     def __init__(self, allocations):
         ordered = sorted([range(0), *allocations], key=lambda each: each.start)
-        self._starts = np.array([each.start for each in ordered[1:]], np.int64)
+        self._starts = np.array([each.start for each in ordered])
         self._ends = np.maximum.accumulate([each.stop for each in ordered])
+        # For the detectors, the allocations are laid end to end.
+        sizes = (self._ends - self._starts) // WIDEST * WIDEST + WIDEST
+        self._gaps = self._starts - (sizes.cumsum() - sizes)
+        self.size, self.detectors = int(sizes.sum()), []
 
-    def locate(self, addresses, width, ids):
-        ends = self._ends[self._starts.searchsorted(addresses, "right")]
-        outside = (addresses > ends - width) | (addresses < 0)
+    def locate(self, addresses, width, ids, writing):
+        which = self._starts[1:].searchsorted(addresses, "right")
+        outside = (addresses > self._ends[which] - width) | (addresses < 0)
         if outside.any():
             raise Fault(f"global memory out of bounds: {width} bytes at {addresses[outside][0]:#x}")
+        offsets = addresses - self._gaps[which]
+        for detector in self.detectors:
+            detector.note(offsets, width, ids, writing)
         return addresses
 
 
@@ -72,19 +81,31 @@ class Memory:
     """
 
     def __init__(self, kernel, arguments, shared_bytes, allocations, threads):
-        everyone = np.arange(threads.count)
+        everyone, blocks = np.arange(threads.count), threads.block_of
         tables = [range(t.ctypes.data, t.ctypes.data + t.nbytes) for t in kernel.tables]
-        shared = _Private("shared", kernel.sizes["shared"] + shared_bytes, threads.block_of)
+        device = _Global([*allocations, *tables])
+        shared = _Private("shared", kernel.sizes["shared"] + shared_bytes, blocks)
+        local = _Private("local", kernel.sizes["local"], everyone)
         parameters = _Private("param", kernel.sizes["param"], np.zeros_like(everyone))
         for (_, start, size), value in zip(kernel.parameters, arguments, strict=True):
             parameters.bytes[start : start + size] = np.frombuffer(value, np.uint8)
-        self._spaces = {
-            "global": _Global([*allocations, *tables]),
-            "shared": shared,
-            "local": _Private("local", kernel.sizes["local"], everyone),
-            "param": parameters,
-        }
-        self.races = RaceDetector(shared.bytes, shared.pitch, threads)
+        self._spaces = {"global": device, "shared": shared, "local": local, "param": parameters}
+
+        warps, self._blocks = everyone // WARP, threads.blocks
+        in_shared = RaceDetector("warps in shared memory", len(shared.bytes), warps, blocks)
+        in_global = RaceDetector("warps in global memory", device.size, warps, blocks)
+        self._between_blocks = RaceDetector("blocks", device.size, blocks, blocks)
+        self._between_warps = in_shared, in_global
+        shared.detectors, device.detectors = [in_shared], [in_global, self._between_blocks]
+
+    def pass_barrier(self, blocks):
+        """Faults if the warps of the marked blocks have raced since their last barrier."""
+        for detector in self._between_warps:
+            detector.settle(blocks)
+
+    def end_launch(self):
+        for detector in (self._between_blocks, *self._between_warps):
+            detector.settle(np.ones(self._blocks, bool))
 
     def load(self, space, addresses, ids, dtype, count=1):
         """``count`` consecutive values for each thread, as ``(threads, count)``."""
@@ -104,10 +125,7 @@ class Memory:
         check_alignment(addresses, width)
         if writing and space == "param":
             raise Fault("a store to the kernel's parameters")
-        located = self._spaces[space].locate(addresses, width, ids)
-        if space == "shared":
-            self.races.note(located, width, ids, writing)
-        return located
+        return self._spaces[space].locate(addresses, width, ids, writing)
 
     def _locate_generic(self, addresses, width, ids, writing):
         windows = addresses >> WINDOW_SHIFT

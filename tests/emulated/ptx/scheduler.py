@@ -30,7 +30,7 @@ class Scheduler:
                 stuck = (self._kernel.blocks[index].statements[0] for index in self._waiting)
                 places = "; ".join(map(str, stuck))
                 raise Fault(f"divergent threads wait for others that never come, at {places}")
-        self._threads.memory.races.settle(np.ones(self._threads.blocks, bool))
+        self._threads.memory.end_launch()
         executed = Counter()
         for index, visits in self._visits.items():
             for statement in self._kernel.blocks[index].statements:

@@ -51,7 +51,7 @@ def _barrier(instruction):
     def step(threads):
         met = np.zeros(threads.blocks, bool)
         met[threads.block_of[threads.running]] = True
-        threads.memory.races.settle(met)
+        threads.memory.pass_barrier(met)
         reduce(threads)
 
     return Collective(step, _whole_blocks)
