@@ -4,6 +4,7 @@ import importlib.util
 import shutil
 
 import pytest
+from cuda_build import DEFAULT_ARCH
 from gpu import Gpu
 
 
@@ -16,7 +17,7 @@ def nvcc():
 @pytest.fixture
 def cuda_gpu(request, nvcc):
     """``backend="native"`` runs nvcc's PTX. An indirect parameter names another architecture."""
-    with Gpu(getattr(request, "param", 90)).running_cuda() as gpu:
+    with Gpu(getattr(request, "param", DEFAULT_ARCH)).running_cuda() as gpu:
         yield gpu
 
 

@@ -13,6 +13,7 @@ import math
 from collections import Counter
 
 import torch
+from cuda_build import DEFAULT_ARCH
 from gpu import SHARED_BYTES, Gpu
 from torch import nn
 
@@ -68,7 +69,7 @@ def measure(arch, dtype, m, n, batch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--arch", type=int, choices=SHARED_BYTES, default=90)
+    parser.add_argument("--arch", type=int, choices=SHARED_BYTES, default=DEFAULT_ARCH)
     parser.add_argument("--float64", action="store_true")
     parser.add_argument("--shapes", nargs="+", default=PAPER_SHAPES, metavar="M,N")
     parser.add_argument("--batch", type=int, default=32)

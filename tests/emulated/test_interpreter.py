@@ -1,7 +1,8 @@
-"""The interpreter's own checks. Each kernel is right with one choice and wrong with another."""
+"""The interpreter itself, on small kernels: each of its checks fires, and only when it should."""
 
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import ptx
@@ -12,7 +13,8 @@ from ptx import Configuration, Fault
 pytestmark = pytest.mark.emulated
 
 THREADS = 64
-IDS = np.arange(THREADS, dtype=np.float32)
+RANKS = np.arange(THREADS)
+IDS = RANKS.astype(np.float32)
 # Thread %t has its id as a float in %f0, and its own word of `data` at %own and of `tile` at %slot.
 # The kernel ends by storing %f0 to %own.
 FRAME = """
@@ -48,86 +50,92 @@ def run(body):
     return data
 
 
-SWAP_WARPS = "st.shared.f32 [%slot], %f0; {} xor.b32 %r, %slot, 128; ld.shared.f32 %f0, [%r];"
+class Trial(NamedTuple):
+    """With ``right`` in its gap, ``body`` gives ``want``. With ``wrong`` there, it faults."""
+
+    body: str
+    right: object
+    wrong: object
+    fault: str
+    want: np.ndarray = IDS
+
+
+LOAD, STORE = "ld.global.f32 %f1, [%own+{}];", "st.shared.f32 [%slot+{}], %f0;"
+LOAD_PAIR = "and.b64 %rd, %own, {}; ld.global.v2.f32 {{%f0, %f1}}, [%rd];"
+STORE_GENERIC = "cvt.u64.u32 %rd, %slot; cvta.shared.u64 %rd, %rd; st.f32 [%rd+{}], %f0;"
 SHUFFLE_EVENS = """
-    and.b32 %r, %t, 1; setp.ne.u32 %p, %r, 0; @%p bra done;
-    shfl.sync.bfly.b32 %f0, %f0, {};
-    done:
+    and.b32 %r, %t, 1; setp.ne.u32 %p, %r, 0; @%p bra done; shfl.sync.bfly.b32 %f0, %f0, {}; done:
 """
-SWAPPED = IDS.reshape(2, -1)[::-1].flatten()
-EVENS_SHUFFLED = np.where(IDS % 2, IDS, np.arange(THREADS) ^ 2)
-CASES = {
-    "misaligned global": ("ld.global.f32 %f0, [%own+{}];", 0, 100 + IDS, 2, "misaligned"),
-    "misaligned vector": (
-        "and.b64 %rd, %own, {}; ld.global.v2.f32 {{%f0, %f1}}, [%rd];",
-        *(-8, 100 + IDS // 2 * 2, -4, "misaligned"),
-    ),
-    "misaligned shared": ("st.shared.f32 [%slot+{}], %f0;", 0, IDS, 1, "misaligned"),
-    "past global": ("ld.global.f32 %f1, [%own+{}];", 0, IDS, 4, "global memory out of"),
-    "before global": ("ld.global.f32 %f1, [%own+{}];", 0, IDS, -4, "global memory out of"),
-    "past shared": ("st.shared.f32 [%slot+{}], %f0;", 0, IDS, 4, "shared memory out of"),
-    "before shared": ("st.shared.f32 [%slot+{}], %f0;", 0, IDS, -4, "shared memory out of"),
-    "past generic shared": (
-        "cvt.u64.u32 %rd, %slot; cvta.shared.u64 %rd, %rd; st.f32 [%rd+{}], %f0;",
-        *(0, IDS, 4, "shared memory out of"),
-    ),
-    "past local": (
-        ".local .b8 own[8]; st.local.f32 [own+{}], %f0;",
-        *(4, IDS, 8, "local memory out of"),
-    ),
-    "past parameters": ("ld.param.u32 %r, [data+{}];", 4, IDS, 8, "param memory out of"),
-    "lane outside its mask": (
-        SHUFFLE_EVENS,
-        *("2, 31, 0x55555555", EVENS_SHUFFLED, "2, 31, 0x55555554", "not in its own mask"),
-    ),
-    "source outside the mask": (
-        SHUFFLE_EVENS,
-        *("2, 31, 0x55555555", EVENS_SHUFFLED, "1, 31, 0x55555555", "reads a lane"),
-    ),
-    "absent lane in the mask": (
-        SHUFFLE_EVENS,
-        *("2, 31, 0x55555555", EVENS_SHUFFLED, "2, 31, 0xffffffff", "divergent"),
-    ),
-    "skipped barrier": (
-        "setp.ge.u32 %p, %t, {}; @%p bra done; bar.sync 0; done:",
-        *(64, IDS, 32, "divergent"),
-    ),
-    "two barriers": (
-        "setp.ge.u32 %p, %t, {}; @%p bra other; bar.sync 0; bra done; other: bar.sync 0; done:",
-        *(64, IDS, 32, "divergent"),
-    ),
-    "read after write": (
-        SWAP_WARPS,
-        "bar.sync 0;",
-        SWAPPED,
-        "",
-        "warps in shared memory: one reads",
-    ),
-    "write after read": (
-        SWAP_WARPS.format("bar.sync 0;") + "{} st.shared.f32 [%slot], %f0;",
-        *("bar.sync 0;", SWAPPED, "", "warps in shared memory: one reads"),
-    ),
-    "two writers": (
-        "and.b32 %r, %slot, {}; st.shared.f32 [%r], %f0;",
-        *(255, IDS, 127, "warps in shared memory: one writes"),
-    ),
-    "race in global memory": (
-        "mad.lo.s32 %r, %t, -2, 63; mad.wide.s32 %rd, %r, 4, %own; ld.global.f32 %f0, [%rd]; {}",
-        *("bar.sync 0;", 100 + IDS[::-1], "", "warps in global memory: one reads"),
-    ),
-    "indexed branch": (
-        """rem.u32 %r, %t, {}; table: .branchtargets done, odd; brx.idx %r, table;
-        odd: neg.f32 %f0, %f0; done:""",
-        *(2, np.where(IDS % 2, -IDS, IDS), 3, "indexed branch"),
-    ),
+EVENS, EVENS_SHUFFLED = "2, 31, 0x55555555", np.where(RANKS % 2, IDS, RANKS ^ 2)
+SKIP_BARRIER = "setp.ge.u32 %p, %t, {}; @%p bra done; bar.sync 0; done:"
+TWO_BARRIERS = "setp.ge.u32 %p, %t, {}; @%p bra late; bar.sync 0; bra done; late: bar.sync 0; done:"
+SWAP_WARPS = "st.shared.f32 [%slot], %f0; {} xor.b32 %r, %slot, 128; ld.shared.f32 %f0, [%r];"
+SWAP_THEN_STORE = SWAP_WARPS.format("bar.sync 0;") + "{} st.shared.f32 [%slot], %f0;"
+FOLD_WARPS = "and.b32 %r, %slot, {}; st.shared.f32 [%r], %f0;"
+REVERSE = "mad.lo.s32 %r, %t, -2, 63; mad.wide.s32 %rd, %r, 4, %own; ld.global.f32 %f0, [%rd]; {}"
+NEGATE_ODDS = """
+    rem.u32 %r, %t, {}; table: .branchtargets done, odd; brx.idx %r, table;
+    odd: neg.f32 %f0, %f0; done:
+"""
+TRIALS = {
+    "misaligned global": Trial(LOAD, 0, 2, "misaligned"),
+    "misaligned vector": Trial(LOAD_PAIR, -8, -4, "misaligned", 100 + IDS // 2 * 2),
+    "misaligned shared": Trial(STORE, 0, 1, "misaligned"),
+    "past global": Trial(LOAD, 0, 4, "global memory out of bounds"),
+    "before global": Trial(LOAD, 0, -4, "global memory out of bounds"),
+    "past shared": Trial(STORE, 0, 4, "shared memory out of bounds"),
+    "before shared": Trial(STORE, 0, -4, "shared memory out of bounds"),
+    "past generic shared": Trial(STORE_GENERIC, 0, 4, "shared memory out of bounds"),
+    "past local": Trial(".local .b8 own[8]; st.local.f32 [own+{}], %f0;", 4, 8, "local memory"),
+    "past parameters": Trial("ld.param.u32 %r, [data+{}];", 4, 8, "param memory"),
+    "lane unmasked": Trial(SHUFFLE_EVENS, EVENS, "2, 31, 0x55555554", "own mask", EVENS_SHUFFLED),
+    "source unmasked": Trial(SHUFFLE_EVENS, EVENS, "1, 31, 0x55555555", "reads a", EVENS_SHUFFLED),
+    "absent lane masked": Trial(SHUFFLE_EVENS, EVENS, "2, 31, -1", "divergent", EVENS_SHUFFLED),
+    "skipped barrier": Trial(SKIP_BARRIER, 64, 32, "divergent"),
+    "two barriers": Trial(TWO_BARRIERS, 64, 32, "divergent"),
+    "read after write": Trial(SWAP_WARPS, "bar.sync 0;", "", "shared.*one reads", RANKS ^ 32),
+    "write after read": Trial(SWAP_THEN_STORE, "bar.sync 0;", "", "shared.*one reads", RANKS ^ 32),
+    "two writers": Trial(FOLD_WARPS, 255, 127, "shared memory: one writes"),
+    "global race": Trial(REVERSE, "bar.sync 0;", "", "global memory: one reads", 163 - IDS),
+    "indexed branch": Trial(NEGATE_ODDS, 2, 3, "indexed branch", np.where(RANKS % 2, -IDS, IDS)),
+    "trap": Trial("setp.eq.u32 %p, %t, {}; @%p trap;", 64, 63, "trapped"),
 }
 
 
-@pytest.mark.parametrize(("body", "right", "want", "wrong", "fault"), CASES.values(), ids=CASES)
-def test_each_fault_fires(body, right, want, wrong, fault):
-    assert (run(body.format(right)) == want).all()
-    with pytest.raises(Fault, match=fault):
-        run(body.format(wrong))
+@pytest.mark.parametrize("trial", TRIALS.values(), ids=TRIALS)
+def test_each_fault_fires(trial):
+    assert (run(trial.body.format(trial.right)) == trial.want).all()
+    with pytest.raises(Fault, match=trial.fault):
+        run(trial.body.format(trial.wrong))
+
+
+@pytest.mark.parametrize(
+    ("body", "want"),
+    [
+        ("sub.s32 %r, %t, 30; div.s32 %r, %r, 7;", np.trunc((RANKS - 30) / 7)),
+        ("sub.s32 %r, %t, 30; shr.s32 %r, %r, %t;", (RANKS - 30) >> RANKS),
+        ("shl.b32 %r, 1, %t; popc.b32 %r, %r;", RANKS < 32),
+        ("bfe.s32 %r, %t, 1, 3;", (RANKS // 2 + 4) % 8 - 4),
+        ("shf.l.wrap.b32 %r, 0xc0000000, %t, 34;", 4 * RANKS + 3),
+        ("prmt.b32 %r, %t, 0x8000, 0xdd04;", 256 * RANKS - 65536),
+        ("shfl.sync.up.b32 %r, %t, 3, 0, -1;", np.where(RANKS % 32 < 3, RANKS, RANKS - 3)),
+        ("shfl.sync.down.b32 %r, %t, 3, 31, -1;", np.where(RANKS % 32 > 28, RANKS, RANKS + 3)),
+        ("shfl.sync.idx.b32 %r, %t, 2, 0x181f, -1;", RANKS // 8 * 8 + 2),
+        ("setp.lt.u32 %p, %t, 5; vote.sync.ballot.b32 %r, %p, -1;", 31 * (RANKS < 32)),
+        ("setp.lt.u32 %p, %t, 37; bar.red.popc.u32 %r, 0, %p;", 37),
+    ],
+)
+def test_integer_and_collective_instructions(body, want):
+    assert (run(body + "cvt.rn.f32.s32 %f0, %r;") == want).all()
+
+
+def test_each_thread_may_have_its_generic_address_in_another_space():
+    body = """
+        st.shared.f32 [%slot], %f0; cvt.u64.u32 %rd, %slot; cvta.shared.u64 %rd, %rd;
+        setp.lt.u32 %p, %t, 9; selp.b64 %rd, %rd, %own, %p; ld.f32 %f0, [%rd];
+        isspacep.shared %p, %rd; @%p neg.f32 %f0, %f0;
+    """
+    assert (run(body) == np.where(IDS < 9, -IDS, 100 + IDS)).all()
 
 
 def test_blocks_may_share_only_what_none_writes():
@@ -171,11 +179,6 @@ def test_a_short_copy_fills_with_zeros_and_reads_no_further():
     # The last three quads of threads copy 3, 2 and 1 of their words.
     zeros = np.isin(IDS, [55, 58, 59, 61, 62, 63])
     assert (run(body) == np.where(zeros, 0, 100 + IDS)).all()
-
-
-def test_a_barrier_reduces_over_its_block():
-    body = "setp.lt.u32 %p, %t, 37; bar.red.popc.u32 %r, 0, %p; cvt.rn.f32.u32 %f0, %r;"
-    assert (run(body) == 37).all()
 
 
 @pytest.mark.parametrize(

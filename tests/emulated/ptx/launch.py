@@ -10,7 +10,7 @@ from .faults import Fault
 from .instructions import AsyncCopies
 from .memory import Memory
 from .scheduler import Scheduler
-from .threads import Threads
+from .threads import WARP, Threads
 
 DEFAULT_SHARED_BYTES = 48 * 1024
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
@@ -59,7 +59,7 @@ def run(kernel, configuration, arguments, allocations):
         allocations: The ``range`` of addresses of each piece of global memory.
     """
     blocks = range(math.prod(configuration.grid))
-    at_once = _THREADS_AT_ONCE // max(32, math.prod(configuration.block))
+    at_once = _THREADS_AT_ONCE // max(WARP, math.prod(configuration.block))
     executed = Counter()
     for first in blocks[::at_once]:
         wave = Wave(kernel, configuration, blocks[first : first + at_once], arguments, allocations)

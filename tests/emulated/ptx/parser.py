@@ -7,11 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from .memory import poisoned
-from .program import DTYPES, BasicBlock, Function, Kernel, Register, Scope, Statement, Variable
+from .program import (
+    COLLECTIVES,
+    DTYPES,
+    JUMPS,
+    BasicBlock,
+    Function,
+    Kernel,
+    Register,
+    Scope,
+    Statement,
+    Variable,
+)
 from .threads import SPECIAL_REGISTERS
-
-JUMPS = {"bra", "brx", "call", "ret", "exit"}
-COLLECTIVES = {"bar", "barrier", "shfl", "vote", "mma", "wgmma", "ldmatrix", "stmatrix"}
 
 _IGNORED = re.compile(r"//.*|^[ \t]*\.(?:loc|file)\s.*", re.MULTILINE)
 _HEADER = re.compile(

@@ -14,6 +14,8 @@ DTYPES = {
     "tf32": np.dtype("uint32"),
     "pred": np.dtype("bool"),
 }
+JUMPS = {"bra", "brx", "call", "ret", "exit"}
+COLLECTIVES = {"bar", "barrier", "shfl", "vote", "mma", "wgmma", "ldmatrix", "stmatrix"}
 
 
 class Register(NamedTuple):

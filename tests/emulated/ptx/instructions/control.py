@@ -10,7 +10,7 @@ import numpy as np
 
 from ..faults import Fault
 from ..operands import Instruction
-from ..parser import JUMPS
+from ..program import JUMPS
 from .table import Collective, decode, decodes
 
 
