@@ -65,21 +65,23 @@ template <class T>
 struct ResidentBody {
   Call<T> call;
   const Index* list;
-  int list_words;
+  int list_words, tile_offset;
   Entries table;
 
+  // Shared memory is laid out as resident_bytes counts it.
   template <class Team>
   SV_HD void operator()(const Team& team, int64_t item, void* scratch) const {
-    Index* words = reinterpret_cast<Index*>(static_cast<char*>(scratch) + kSpareBytes);
-    Strided* tensors = reinterpret_cast<Strided*>(words + list_words);
+    char* const shared = static_cast<char*>(scratch);
+    Index* const words = reinterpret_cast<Index*>(shared + kSpareBytes);
+    const auto tensors = [&] { return reinterpret_cast<Strided*>(words + afresh(list_words)); };
     for (int i = team.lane; i < list_words; i += kThreads) words[i] = list[i];
-    table.copy(team, tensors);
+    table.copy(team, tensors());
     team.sync();
     const StepList& steps = *reinterpret_cast<const StepList*>(words);
     for (int i = 0; i < int(steps.step_count); ++i) {
-      const Tile<T> tile{call,    steps.coefficients(),
-                         tensors, reinterpret_cast<T*>(tensors + table.count),
-                         scratch, item * call.layout.samples};
+      const Tile<T> tile{call,      steps.coefficients(),
+                         tensors(), reinterpret_cast<T*>(shared + tile_offset),
+                         scratch,   afresh(unsigned(item)) * Index(call.layout.samples)};
       const Step& step = steps.steps()[i];
       const Box box = extent(step, call.layout, tile.samples());
       Team fresh = team;

@@ -63,19 +63,15 @@ SV_HD void matmul(const Team& team, const Tile<T>& tile, const Step& step, Box w
     const unsigned last = (int(step.out.size) - 1) * row_stride + (depth - 1) * depth_stride;
     const Weights<T> left{static_cast<const T*>(weight.data), row_stride, depth_stride, last,
                           depth_stride < row_stride};
-    const Rows<T> out = tile[step.out], addend = tile[step.addend];
-    Strided bias{};
-    unsigned biased = 0;  // A bit for each column of the box that holds a value.
-    if (forward && step.second != kAbsent) {
-      bias = tile.tensors[step.second];
+    const Rows<T> out = tile[step.out];
+    Start<T> start{tile[step.addend], {}, 0};
+    if (forward && step.second != kAbsent) {  // The bias goes to the value of each sample's jet.
+      start.bias = tile.tensors[step.second];
       const int before = unsigned(box.across.begin + out.lanes - 1) % out.lanes;
-      for (int c = out.lanes - 1 - before; c < kStageColumns; c += out.lanes) biased |= 1u << c;
+      for (int c = out.lanes - 1 - before; c < box.across.size(); c += out.lanes) {
+        start.biased |= 1u << c;
+      }
     }
-    const auto start = [&](int row, int column) {
-      const T shift = biased ? element<T>(bias, row) : T(0);
-      const T base = addend.lanes ? addend(row, column) : T(0);
-      return base + (biased >> (column - box.across.begin) & 1 ? shift : T(0));
-    };
     const Columns<T, false> right{tile[step.a], {}, depth};
     multiply_box(team, tile.spare, box, depth, left, right, start, out);
   });
@@ -90,10 +86,10 @@ SV_HD void contract(const Team& team, const Tile<T>& tile, const Step& step, Box
     in_stages({whole.rows, {0, layout.outputs}}, [&](Box box) {
       const Rows<T> out = tile.hessian().from(sample), cotangent = tile[step.a].from(sample);
       const Rows<T> x = tile[step.b].from(sample, 1);
-      const bool adds = step.first > 0;
+      Start<T> start{out, {}, 0};
+      if (step.first == 0) start.addend.lanes = 0;
       const int depth = step.b.size;
       const auto run = [&](auto left, auto right) {
-        const auto start = [&](int row, int column) { return adds ? out(row, column) : T(0); };
         multiply_box(team, tile.spare, box, depth, left, right, start, out);
       };
       if (step.c.arena == Arena::kTables) {

@@ -67,11 +67,19 @@ class Feeder {
   }
 };
 
-// out(row, column) = start(row, column) + the sum over the depth of left's row times right's column.
+// What a product starts from. Either part may be absent.
+template <class T>
+struct Start {
+  Rows<T> addend;
+  Strided bias;     // A number for each row,
+  unsigned biased;  // for those columns of the box whose bits are set.
+};
+
+// out(row, column) = the start + the sum over the depth of left's row times right's column.
 // The box has at most kStageRows rows and kStageColumns columns.
-template <class T, class Team, class Left, class Right, class Start>
+template <class T, class Team, class Left, class Right>
 SV_HD void multiply_box(const Team& team, void* spare, Box box, int depth, const Left& left,
-                        const Right& right, const Start& start, Rows<T> out) {
+                        const Right& right, const Start<T>& start, Rows<T> out) {
   constexpr int kTiles = kStageColumns / 8;
   Line<T>*const rows = static_cast<Line<T>*>(spare), *const columns = rows + kStageRows;
   const unsigned thread = afresh(team.lane);
@@ -86,22 +94,24 @@ SV_HD void multiply_box(const Team& team, void* spare, Box box, int depth, const
   const int warp = thread / 32, group = thread / 4 % 8, place = thread % 4;
   const int top = 16 * (warp >> sharing), side = 8 * (warp & ((1 << sharing) - 1));
   const int stride = 8 << sharing;
-  const auto for_each_sum = [&](T (&sums)[kTiles][4], auto visit) {
-    const int first_row = afresh(top + group), first_column = afresh(side + 2 * place);
-    SV_UNROLL
-    for (int j = 0; j < kTiles; ++j) {
-      SV_UNROLL
-      for (int e = 0; e < 4; ++e) {
-        const int row = first_row + e / 2 * 8, column = first_column + j * stride + e % 2;
-        visit(sums[j][e], box.rows.begin + row, box.across.begin + column);
-      }
-    }
-  };
+  const auto row_of = [&](int e) { return top + group + e / 2 * 8; };
+  const auto column_of = [&](int j, int e) { return side + j * stride + 2 * place + e % 2; };
 
-  T sums[kTiles][4];
-  for_each_sum(sums, [&](T& sum, int row, int column) {
-    sum = start(least(row, box.rows.end - 1), least(column, box.across.end - 1));
-  });
+  T sums[kTiles][4] = {};
+  if (start.addend.lanes) {
+    SV_UNROLL
+    for (int e = 0; e < 4 * kTiles; ++e) {
+      sums[e / 4][e % 4] = start.addend(box.rows.begin + least(row_of(e % 4), height - 1),
+                                        box.across.begin + least(column_of(e / 4, e), width - 1));
+    }
+  }
+  if (start.biased) {
+    SV_UNROLL
+    for (int e = 0; e < 4 * kTiles; ++e) {
+      const T bias = element<T>(start.bias, box.rows.begin + least(row_of(e % 4), height - 1));
+      sums[e / 4][e % 4] += start.biased >> column_of(e / 4, e) % 32 & 1 ? bias : T(0);
+    }
+  }
   for (int done = 0; done < depth;) {
     row_feeder.put(rows, depth - done);
     column_feeder.put(columns, depth - done);
@@ -112,8 +122,9 @@ SV_HD void multiply_box(const Team& team, void* spare, Box box, int depth, const
       column_feeder.fetch(done);
     }
     if (top < height) {
-      const WarpProduct<T> product(rows + top, group, place);
-      const int step = afresh(stride), room = width - side;
+      const unsigned within = afresh(thread);
+      const WarpProduct<T> product(rows + top, within / 4 % 8, within % 4);
+      const int step = 8 << afresh(sharing), room = width - side;
       const Line<T>* first = columns + side;
       SV_UNROLL
       for (int j = 0; j < kTiles; ++j) {
@@ -122,9 +133,19 @@ SV_HD void multiply_box(const Team& team, void* spare, Box box, int depth, const
     }
     team.sync();
   }
-  for_each_sum(sums, [&](T& sum, int row, int column) {
-    if (row < box.rows.end && column < box.across.end) out(row, column) = sum;
-  });
+
+  const int row = top + afresh(thread) / 4 % 8, column = side + 2 * (afresh(thread) % 4);
+  T* const upper = &out(box.rows.begin + least(row, height - 1), box.across.begin);
+  T* const lower = &out(box.rows.begin + least(row + 8, height - 1), box.across.begin);
+  SV_UNROLL
+  for (int j = 0; j < kTiles; ++j) {
+    if (side + j * stride >= width) break;
+    SV_UNROLL
+    for (int e = 0; e < 4; ++e) {
+      const int c = column + j * stride + e % 2;
+      if (row + e / 2 * 8 < height && c < width) (e < 2 ? upper : lower)[c] = sums[j][e];
+    }
+  }
 }
 
 // Calls run(part) for parts of the box that each fit a stage.

@@ -60,7 +60,8 @@ void run(const StepList* list, const char* mirror, const Strided* tensors, Index
   tensors += 2;
   if (resident) {
     const ResidentBody<T> body{call, reinterpret_cast<const Index*>(mirror),
-                               int(list_bytes(*list) / sizeof(Index)), entries_of(tensors, count)};
+                               int(list_bytes(*list) / sizeof(Index)),
+                               int(needed - call.layout.size * sizeof(T)), entries_of(tensors, count)};
     return Launcher::launch(body, ceil_div(batch, samples), needed);
   }
 

@@ -30,6 +30,7 @@ _ARITHMETIC = {"tile": 8, "function": 8, "term": 8}  # slowness of float64 that 
 _PAIRED = 1.5  # the speed of a multiprocessor with two teams, against one
 _CALL_SECONDS = 1.5e-5
 _LAUNCH_SECONDS = 3.5e-6  # of the host, which runs ahead of the GPU
+_HANDICAP = 1.4  # A near tie goes to one launch, which needs no workspace and frees the host.
 _RESIDENT_SAMPLES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 
 _Work = tuple[str, float, float]  # its kind, how much one team must do, and how many teams could
@@ -90,7 +91,7 @@ def gpu_schedules(
         for count, boxes, price in _priced(steps, samples, card)
     )
     launches = tiles * len(steps.steps) + ceil_div(steps.table.operands, _TENSORS_AT_ONCE)
-    seconds = _CALL_SECONDS + max(1e-6 * work * tiles, _LAUNCH_SECONDS * launches)
+    seconds = _CALL_SECONDS + _HANDICAP * max(1e-6 * work * tiles, _LAUNCH_SECONDS * launches)
     workspace = size("stepwise", samples)
     yield GpuSchedule(seconds, workspace, 0, samples, launches, card.multiprocessors, steps)
 
