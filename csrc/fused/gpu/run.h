@@ -23,7 +23,10 @@ inline Size box_size(const Step& step, const Layout& layout, Box whole, int mult
     }
     return {int(round_up(ceil_div(rows, ceil_div(rows, height)), 16)), width};
   }
-  if (is_gram(step.op)) return {kThreads, std::max(1, kThreads / rows)};
+  if (is_gram(step.op)) {
+    const int entries = std::clamp<Index>(Index(rows) * across / (2 * multiprocessors), 1, kThreads);
+    return {entries, std::max(1, entries / rows)};
+  }
   const int lanes = lanes_of(step, layout);
   if (step.op == Op::kSum || step.op == Op::kMax) return {1, std::max(1, 32 / lanes)};
   const int width = std::clamp(kThreads / lanes, 1, across);
@@ -81,7 +84,7 @@ void run(const StepList* list, const char* mirror, const Strided* tensors, Index
         Launcher::launch(body, down * ceil_div(whole.across.end, box.width), spare);
       };
       if (is_product(step->op)) start(std::true_type{}, kSpareBytes);
-      else start(std::false_type{}, kThreads * sizeof(double));
+      else start(std::false_type{}, kRowSpareBytes);
     }
   }
 }

@@ -127,8 +127,9 @@ def _work(steps: StepList, samples: int) -> Iterator[_Work]:
             case Op.CONTRACT:
                 yield from product(pairs, n, step.b.size, samples)
             case Op.JACOBIAN | Op.FINISH:
-                terms = m + n + (m if step.op is Op.JACOBIAN else pairs)
-                yield "term", terms, ceil_div(samples * n * (n + 1) // 2, _THREADS)
+                terms = samples * n * (n + 1) // 2 * (m if step.op is Op.JACOBIAN else pairs)
+                yield "term", m + n, 1
+                yield "term", 1, terms / _THREADS
             case Op.SUM | Op.MAX:
                 yield "round", step.a.size / 32, columns / 32
             case _:
