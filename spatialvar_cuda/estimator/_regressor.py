@@ -130,7 +130,7 @@ class SpatialVarianceRegressor(RegressorMixin, BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "predictor_" in state:
-            device = torch.device(self.device)
+            device = _device(self.device)
             if device.type == "cuda" and (device.index or 0) < torch.cuda.device_count():
                 self.predictor_.place(device)
 
@@ -346,8 +346,12 @@ def check_targets(y: ArrayLike) -> Array:
     )
 
 
+def _device(name: str | torch.device | None) -> torch.device:
+    return torch.device("cpu" if name is None else name)
+
+
 def _checked_device(name: str | torch.device) -> torch.device:
-    device = torch.device(name)
+    device = _device(name)
     if device.type == "mps":
         refuse_mps("The estimator", device)
     if device.type == "cuda" and (device.index or 0) >= (gpus := torch.cuda.device_count()):

@@ -37,6 +37,9 @@ def free_bytes(device: torch.device, card: Card) -> int:
     if device.type != "cuda" or card is H100 or not torch.cuda.is_available():
         return card.memory_bytes
     free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
-    reachable = min(free + torch.cuda.memory_reserved(device), allowed)
-    return max(0, reachable - torch.cuda.memory_allocated(device))
+    try:
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
+        reachable = min(free + torch.cuda.memory_reserved(device), allowed)
+        return max(0, reachable - torch.cuda.memory_allocated(device))
+    except RuntimeError:  # A pluggable allocator keeps no such figures.
+        return free

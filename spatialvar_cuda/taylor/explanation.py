@@ -24,8 +24,8 @@ class Explanation:
         work: Estimated multiply-adds per sample.
         memory: Estimated bytes held at once, beside the model, its inputs and the results.
         reasons: Why, one sentence each.
-        launches: The kernels that a warm call starts on a GPU, with one for each torch op. None
-            for the CPU and for the slow path.
+        launches: The kernels that a warm call starts on a GPU. Outside the fused executor, each
+            torch op counts as one. None for the CPU and for the slow path.
     """
 
     strategy: str

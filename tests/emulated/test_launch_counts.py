@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import spatialvar_cuda as sv
 from spatialvar_cuda.experiments.paper.networks import ResidualNetwork
 from spatialvar_cuda.kernels import _card, _ops
+from spatialvar_cuda.pose import HourglassConfig, StackedHourglass
 
 pytestmark = pytest.mark.emulated
 
@@ -58,3 +59,19 @@ def test_a_wide_network_takes_six_for_each_layer_at_most(m, n, batch, count_laun
     model = ResidualNetwork(m, n, n * n + 2)
     layers = sum(isinstance(module, nn.Linear) for module in model.modules())
     assert count_launches(model, torch.randn(batch, m)) <= 6 * layers
+
+
+def test_the_estimate_for_pose_is_close_to_its_count(cuda_gpu, monkeypatch):
+    """Fewer channels and images than the paper's make the same ops, in the one chunk of each."""
+    hourglass = StackedHourglass(HourglassConfig(joints=2, channels=4, stem_channels=4)).eval()
+    crops, options = torch.randn(2, 3, 256, 256), {"at": hourglass.point, "strategy": "sweep"}
+    cuda_gpu.executes, cuda_gpu.card = False, _card.H100
+    estimate = sv.explain(hourglass, crops, device="cuda", **options).launches
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(_ops, "recording", lambda: False)
+    sv.curvature(hourglass, crops, **options)
+    cuda_gpu.launches.clear()
+    with LaunchingOps() as ops:
+        sv.curvature(hourglass, crops, **options)
+    count = len(cuda_gpu.launches) + len(ops.seen)
+    assert 0.95 * estimate <= count <= min(1.05 * estimate, 4000), (count, estimate)

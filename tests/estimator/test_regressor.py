@@ -1,5 +1,6 @@
 import copy
 import json
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -177,3 +178,8 @@ def test_bad_input_is_named(settings, y, message):
 def test_a_device_that_cannot_serve_is_named(device, message):
     with pytest.raises(ValueError, match=message):
         quick(device=device).fit(X, Y)
+
+
+def test_no_device_means_the_cpu():
+    fitted = pickle.loads(pickle.dumps(quick(device=None).fit(X, Y)))
+    assert fitted.predict(X).shape == Y.shape

@@ -56,9 +56,13 @@ inline Index resident_bytes(const StepList* list, Index tensors, Index samples, 
 
 inline Index table_bytes(Index tensors) { return round_up(tensors * sizeof(Strided), 128); }
 
-// The workspace in global memory: the tensors' entries, and the tile.
+// The workspace in global memory: the tensors' entries, and the tile. What the kernels cannot index
+// takes INT64_MAX bytes.
 inline Index stepwise_bytes(const StepList* list, Index tensors, Index samples, Index itemsize) {
   const Index size = LayoutOf<Index>(*list, samples, false).size;
+  for (const Step* step = list->steps(); step < list->steps() + list->step_count; ++step) {
+    if (step->op == Op::kLinear && step->out.size * step->a.size > INT32_MAX) return INT64_MAX;
+  }
   return size > INT32_MAX / 2 ? INT64_MAX : table_bytes(tensors) + size * itemsize;
 }
 

@@ -31,6 +31,7 @@ _PAIRED = 1.5  # the speed of a multiprocessor with two teams, against one
 _CALL_SECONDS = 1.5e-5
 _LAUNCH_SECONDS = 3.5e-6  # of the host, which runs ahead of the GPU
 _HANDICAP = 1.4  # A near tie goes to one launch, which needs no workspace and frees the host.
+_INDEXABLE_BYTES = 2**62  # The extension gives more than this for what its kernels cannot index.
 _RESIDENT_SAMPLES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 
 _Work = tuple[str, float, float]  # its kind, how much one team must do, and how many teams could
@@ -80,7 +81,7 @@ def gpu_schedules(
         seconds = _CALL_SECONDS + 1e-6 * work * teams / (_PAIRED if paired else 1)
         yield GpuSchedule(seconds, 0, shared, samples, 1, card.multiprocessors, steps)
 
-    most = min(memory_limit, 2**62)  # A tile that the kernels cannot index is larger still.
+    most = min(memory_limit, _INDEXABLE_BYTES)
     samples, tiles = batch, 1
     while samples > 1 and size("stepwise", samples) > most:
         tiles += ceil_div(tiles, 4)
@@ -92,7 +93,8 @@ def gpu_schedules(
     )
     launches = tiles * len(steps.steps) + ceil_div(steps.table.operands, _TENSORS_AT_ONCE)
     seconds = _CALL_SECONDS + _HANDICAP * max(1e-6 * work * tiles, _LAUNCH_SECONDS * launches)
-    workspace = size("stepwise", samples)
+    if (workspace := size("stepwise", samples)) > _INDEXABLE_BYTES:
+        seconds = math.inf
     yield GpuSchedule(seconds, workspace, 0, samples, launches, card.multiprocessors, steps)
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..._common.torch_private import OpOverload
+from ..._common.torch_private import OpOverload, in_custom_function
 from ..errors import Unsupported
 from ..graph.program import Program
 from .problem import Problem
@@ -56,8 +56,14 @@ class Trail:
 
     def __init__(self) -> None:
         self.steps: list[Any] = []
+        self.is_whole = True
         self.weights: dict[int, Tensor] = {}
         self._origins = WeakIdKeyDictionary()  # the step that last gave each tensor
+
+    def lose(self) -> None:
+        """The ops do not tell all, as with an autograd Function or a rule. Equal no other trail."""
+        self.is_whole = False
+        self.steps.append(object())
 
     def note(self, watch: Watch, op: Any, operands: Any, result: Any) -> None:
         def name(tensor: Tensor) -> Any:
@@ -90,12 +96,20 @@ class Frontier:
 
     def __init__(self, problem: Problem) -> None:
         collector = _Collector()
-        mean = problem.run(collector.begin, Sandbox(collector))[1]
+        sandbox = Sandbox(collector)
+
+        def begin(point: Tensor) -> Tensor:
+            sandbox.applied = False
+            return collector.begin(point)
+
+        mean = problem.run(begin, sandbox)[1]
+        if sandbox.applied or any(type(one) in EQUIVALENTS for one in sandbox.stand_ins.modules):
+            collector.trail.lose()
         self.mean = mean.detach().reshape(len(problem.x), -1)
         self.problem = self._given = problem
         self.trail, self._all = collector.trail, collector.tensors
         self.trail.note(collector, "return", mean, None)
-        self.trail.steps += len(problem.arguments), dict(EQUIVALENTS)
+        self.trail.steps += [len(problem.arguments)]
         self._tensors = iter(self._all)
 
     def matched(self, per_sample: tuple[bool, ...]) -> Problem:
@@ -107,7 +121,8 @@ class Frontier:
         """Whether the one sample of ``program`` read all that the batch did, and nothing else."""
         matched = len(self.problem.arguments) - len(self._given.arguments)
         same_weights = all(id(weight) in self.trail.weights for weight in program.weights)
-        return matched == len(self._all) and same_weights and self._given.substitutes is None
+        whole = self.trail.is_whole and self._given.substitutes is None
+        return matched == len(self._all) and same_weights and whole
 
     def match(self, tensor: Tensor) -> tuple[int, bool]:
         """For the next outsider of a run on one sample: its position, and whether it has rows."""
@@ -146,6 +161,8 @@ class _Collector(Watch):
         if self._outsiders is not None:
             self.tensors += self._outsiders.among(self, op, args, kwargs)
             self._outsiders.made(result)
+            if op in EQUIVALENTS or in_custom_function():
+                self.trail.lose()
             if op.namespace not in ("prim", "profiler"):
                 self.trail.note(self, op, [args, list(kwargs.items())], result)
         return result

@@ -38,6 +38,7 @@ class Sandbox:
         self.stand_ins = StandIns()
         self.shield = Shield(self.watch)
         self.modes: list[Any] = []  # further function modes, which see each call first
+        self.applied = False  # whether an autograd Function has been called
         self._equivalents = EQUIVALENTS if equivalents else {}
         self._rewrite = rewrite
         self._differentiable: Differentiable | None = None
@@ -87,6 +88,7 @@ class Sandbox:
         return self.stand_in(module, stray=True)
 
     def apply(self, function: type, usual: Any, args: Any, kwargs: Any) -> Any:
+        self.applied = True
         if (equivalent := self._equivalents.get(function)) is not None:
             return equivalent(*args, **kwargs)
         if self._differentiable is None:

@@ -117,7 +117,7 @@ class _Lowering:
             case Rearrange():
                 return self._moved(node)
             case Gather(inputs=(_, Source(literal=True) as index)):
-                return self._moved(node, index.value(index.read([])))
+                return self._moved(node, index.value(index.read([])).cpu())
         raise _NoStep
 
     def _moved(self, node: Node, *index: Tensor) -> Block:

@@ -10,7 +10,7 @@ from ..._common.cuda_graphs import capturing
 from ...kernels import _card, _native, choose_backend
 from ...kernels._fused.gpu_schedule import GpuSchedule, best_gpu_schedule
 from ...kernels._fused.schedule import Schedule, best_schedule
-from .._options import CPU_MEMORY_LIMIT, DEFAULT_PROBES, Options
+from .._options import DEFAULT_PROBES, Options
 from ..errors import too_large
 from ..graph.program import Program, Section
 from . import costs
@@ -84,7 +84,8 @@ def _best(program: Program, options: Options, job: Job) -> Plan:
         raise too_large(*sizes, *least, options, limit)
     best = min(fitting, key=lambda one: one.seconds)
     follows_card = options.memory_limit is None and job.device.type == "cuda"
-    if follows_card and (best.bytes > _ALWAYS_FREE or limit < CPU_MEMORY_LIMIT):
+    held_back = any(one.seconds < best.seconds for one in plans)
+    if follows_card and (held_back or best.bytes > min(_ALWAYS_FREE, limit / 4)):
         best = replace(best, limit=limit)
     if len(program.plans) > 256:
         program.plans.clear()

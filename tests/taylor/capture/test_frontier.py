@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from taylor_blocks import mlp
@@ -116,3 +117,53 @@ def test_a_change_to_the_model_is_followed():
     model.head[0].weight = nn.Parameter(2 * model.head[0].weight)
     assert_exact(model, rows(), "cpu")
     assert_exact(model, rows()[:2], "cpu")
+
+
+class Extension(torch.autograd.Function):
+    """Its forward pass runs no op that tells what ``gain`` is."""
+
+    @staticmethod
+    def forward(ctx, x, gain):
+        out = torch.empty_like(x)
+        np.sin(gain * x.detach().numpy(), out=out.numpy())
+        return out
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def assert_as_if_new(model, x):
+    got = sv.curvature(model, x, at="point")
+    assert_terms(got, sv.curvature(copy.deepcopy(model), x, at="point"))
+
+
+def test_an_argument_that_only_a_rule_sees_is_followed():
+    model = Branching(lambda self, point, *_: Extension.apply(self.head(point), self.gain))
+    model, x = model.double(), rows()
+    sv.register_rule(Extension, lambda x, gain: (gain * x).sin())
+    try:
+        for model.gain in (1.0, 2.0):
+            assert_as_if_new(model, x)
+    finally:
+        sv.register_rule(Extension, None)
+
+
+@pytest.mark.parametrize("early", [False, True], ids=["looked up", "bound early"])
+def test_a_function_that_runs_the_same_ops_is_noticed(early, bound=Reversal.apply):
+    def rest(self, point, *_):
+        reverse = bound if early else Reversal.apply
+        return self.head(point) + (reverse(point) if self.reverses else point.view_as(point))[:, :2]
+
+    model, x = Branching(rest).double(), rows()
+    model.reverses = False
+    assert_as_if_new(model, x)
+    model.reverses = True
+    with pytest.warns(RuntimeWarning, match="Reversal"):
+        assert_as_if_new(model, x)

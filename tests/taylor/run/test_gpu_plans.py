@@ -8,6 +8,8 @@ import spatialvar_cuda as sv
 from spatialvar_cuda.experiments.paper.networks import ResidualNetwork
 from spatialvar_cuda.kernels import _card
 from spatialvar_cuda.kernels._fused.gpu_schedule import best_gpu_schedule, gpu_schedules
+from spatialvar_cuda.kernels._fused.packing import StepList
+from spatialvar_cuda.kernels._fused.steps import Network
 from spatialvar_cuda.pose import StackedHourglass
 from spatialvar_cuda.taylor._options import Options
 from spatialvar_cuda.taylor.capture.problem import Problem
@@ -68,6 +70,7 @@ def test_the_default_limit_follows_free_memory(monkeypatch):
 
 def test_a_small_plan_does_not_ask_what_is_free(monkeypatch):
     program = recorded(3, 9)
+    monkeypatch.setattr(_card, "free_bytes", lambda *_: 2**26)
     first = plan(program, Options(), job(32))
     monkeypatch.delattr(_card, "free_bytes")
     assert plan(program, Options(), job(32)) is first
@@ -102,3 +105,19 @@ def test_a_tile_is_never_too_large_to_index():
     steps = lower(recorded(20, 20)).step_list("jets", 2)
     schedule = best_gpu_schedule(steps, 10**6, _card.H100)
     assert 2**30 < schedule.workspace_bytes < 4 * 2**31
+
+
+def test_a_pluggable_allocator_leaves_the_drivers_figure(monkeypatch):
+    def unsupported(*_):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support getMemoryFraction")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (123, 1000))
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", unsupported)
+    assert _card.free_bytes(CUDA, CONSUMER) == 123
+
+
+def test_a_weight_that_is_too_large_to_index_is_not_fused():
+    net = Network(2, torch.float32)
+    net.finish(net.linear(net.linear(net.input, 50_000, "weight"), 50_000, "weight"))
+    assert best_gpu_schedule(StepList(net, "jets", 2), 1, _card.H100).seconds == float("inf")

@@ -13,7 +13,9 @@ from torch import nn
 import spatialvar_cuda as sv
 from spatialvar_cuda._common import cuda_graphs
 from spatialvar_cuda.taylor.capture import cache
+from spatialvar_cuda.taylor.capture.problem import Problem
 from spatialvar_cuda.taylor.graph import lanes
+from spatialvar_cuda.taylor.run.lowering import lower
 
 pytestmark = [
     pytest.mark.gpu,
@@ -38,6 +40,9 @@ def test_a_block_is_exact_by_every_plan_and_never_waits(name, never_waiting):
     model, x, want = placed(around(name), torch.randn(2, 3))
     for got in every_plan(model, x):
         assert_float32_terms(got, want)
+    assert sv.explain(model, x).launches > 0
+    # A fake device has no fused executor, so no plan has tried this there.
+    lower(cache.memory_of(model).recording(Problem.of(model, x, (), None), 2**30).program)
     if name not in UPLOADING:
         with never_waiting():
             assert every_plan(model, x)
