@@ -266,6 +266,17 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+class PreparesLoading(nn.Module):
+    """A module that sees a ``state_dict`` first. A registered hook would miss old pickles."""
+
+    def _prepare_loading(self, state: dict[str, Any], prefix: str) -> None:
+        """``state`` is torch's own copy of the dict, so entries may be added."""
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        self._prepare_loading(state, prefix)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
 def wrapped_module(module: nn.Module) -> nn.Module | None:
     """The module inside, if this is a wrapper from ``torch.compile`` or for data parallelism."""
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):

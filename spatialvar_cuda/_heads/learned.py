@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._common.precision import WideBuffers
+from .._common.torch_private import PreparesLoading
 from .._distributions.statistics import centre_and_spread, second_moment
 from .expansion import Expansion
 
@@ -16,21 +17,31 @@ Coefficients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 # Learned log scales are held to this range, so that no input can overflow float32 or push the
 # condition number of Σ past what float64 can factorise.
-_LOG_RANGE = (-20.0, 10.0)
+_LOG_RANGE = (-40.0, 10.0)
+# The floor when none is given. Unlike one that is given, it sinks with Σ.
+_FLOOR = 1e-6
 
 
-class _LearnedHead(WideBuffers):
+class _LearnedHead(WideBuffers, PreparesLoading):
     """A small network on the standardised point, whose last layer starts at zero."""
 
     _version = 1
     order = 0
+    sinks = False
     centre: Tensor
     inverse_spread: Tensor
     base: Tensor
-    floor_scale: Tensor
+    floor_scale: Tensor  # the floor's deviations at the start, and their upper limit
+    least_scale: Tensor  # their lower limit
+    term_floor: Tensor  # (2, n), what each derivative term adds to them at its starting weight
 
     def __init__(
-        self, in_features: int, out_features: int, hidden: Sequence[int], floor: float, size: int
+        self,
+        in_features: int,
+        out_features: int,
+        hidden: Sequence[int],
+        floor: float | None,
+        size: int,
     ) -> None:
         super().__init__()
         sizes = (in_features, *hidden)
@@ -39,6 +50,7 @@ class _LearnedHead(WideBuffers):
                 "in_features, out_features and hidden must be positive integers, got "
                 f"{in_features!r}, {out_features!r} and {hidden!r}."
             )
+        self.sinks, floor = floor is None, _FLOOR if floor is None else floor
         if not 0 < floor < 1:
             raise ValueError(f"floor must lie between 0 and 1, got {floor!r}.")
         self.in_features, self.out_features, self.floor = in_features, out_features, floor
@@ -52,6 +64,20 @@ class _LearnedHead(WideBuffers):
         self.register_buffer("inverse_spread", torch.ones(in_features))
         self.register_buffer("base", torch.eye(out_features))
         self.register_buffer("floor_scale", torch.full((out_features,), math.sqrt(floor)))
+        least = torch.finfo(torch.float32).eps if self.sinks else math.sqrt(floor)
+        self.register_buffer("least_scale", torch.full((out_features,), least))
+        self.register_buffer("term_floor", torch.zeros(2, out_features))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name, value in _fixed_floor(self.floor_scale).items():
+            if not hasattr(self, name):
+                self.register_buffer(name, value)
+
+    def _prepare_loading(self, state: dict[str, Any], prefix: str) -> None:
+        if f"{prefix}floor_scale" in state:
+            for name, value in _fixed_floor(state[f"{prefix}floor_scale"]).items():
+                state.setdefault(prefix + name, value)
 
     def _zero_last_layer(self) -> None:
         nn.init.zeros_(self.last.weight)
@@ -64,11 +90,12 @@ class _LearnedHead(WideBuffers):
         self.centre.copy_(centre)
         self.inverse_spread.copy_(torch.where(spread > 0, 1 / spread, 0.0))
         moment = second_moment(target.double() - expansion.mean.double())
-        floor = _floor_scale(target, moment.diagonal().sqrt(), self.floor)
+        floor, least = _floor_scales(target, moment.diagonal().sqrt(), self.floor)
         # The relative part keeps collinear residuals factorisable when they dwarf the floor.
         ridge = floor.square() + 1e-12 * moment.diagonal()
         self.base.copy_(torch.linalg.cholesky(moment + ridge.diag()))
         self.floor_scale.copy_(floor)
+        self.least_scale.copy_(least if self.sinks else floor)
         self._zero_last_layer()
 
     def forward(self, point: Tensor, *extras: Any) -> Coefficients:
@@ -85,14 +112,35 @@ class _LearnedHead(WideBuffers):
     def _coefficients(self, raw: Tensor) -> Coefficients:
         raise NotImplementedError
 
-    def _factor(self, raw: Tensor, scales: Tensor) -> Tensor:
-        """``[base·(I + N)·diag(scales), diag(floor_scale)]``, ``N`` strictly lower from ``raw``."""
+    def _log_sizes(self) -> list[int]:
+        """The outputs that are the log of a scale or of a term's weight."""
+        n, outputs = self.out_features, self.last.out_features
+        if outputs == n:
+            return list(range(n))
+        return [*range(0, n * n, n + 1), *range(n * n, outputs)]
+
+    def _factor(self, mixing: Tensor, scales: Tensor, weights: Tensor | None = None) -> Tensor:
+        """``[base·(I + N)·diag(scales), diag(floor)]``, ``N`` strictly lower from ``mixing``."""
         n = self.out_features
         # Dividing by √n keeps a row's variance from moving faster as n grows.
-        mixing = raw.unflatten(1, (n, n)).tril(-1)
+        mixing = mixing.unflatten(1, (n, n)).tril(-1)
         base = self.base.expand_as(mixing)
         lower = torch.baddbmm(base, base, mixing, alpha=n**-0.5) * scales[:, None, :]
-        return torch.cat((lower, self.floor_scale.diag().expand_as(lower)), dim=2)
+        floor = self._floor(torch.linalg.vector_norm(lower.detach(), dim=2), weights)
+        return torch.cat((lower, floor.diag_embed()), dim=2)
+
+    def _floor(self, own: Tensor, weights: Tensor | None = None) -> Tensor:
+        """``(B, n)``. It sinks with each target's ``own`` deviation, as the model comes to fit.
+
+        So it bounds the correlations, which is all that factorising Σ needs, and not the size.
+        It carries no gradient.
+        """
+        share = math.sqrt(self.floor)
+        if weights is None:
+            floor = share * own
+        else:
+            floor = torch.addmm(own, weights.detach().sqrt(), self.term_floor, beta=share)
+        return floor.clamp(self.least_scale, self.floor_scale)
 
 
 class DiagonalHead(_LearnedHead):
@@ -104,13 +152,13 @@ class DiagonalHead(_LearnedHead):
         out_features: int,
         *,
         hidden: Sequence[int] = (64, 64),
-        floor: float = 1e-6,
+        floor: float | None = None,
     ) -> None:
         super().__init__(in_features, out_features, hidden, floor, out_features)
 
     def _coefficients(self, raw: Tensor) -> Coefficients:
-        scales = torch.linalg.vector_norm(self.base, dim=1) * raw.clamp(*_LOG_RANGE).exp()
-        return None, None, torch.diag_embed(torch.hypot(scales, self.floor_scale))
+        scales = torch.linalg.vector_norm(self.base, dim=1) * _bounded_exp(raw)
+        return None, None, torch.diag_embed(torch.hypot(scales, self._floor(scales.detach())))
 
 
 class CholeskyHead(_LearnedHead):
@@ -122,12 +170,12 @@ class CholeskyHead(_LearnedHead):
         out_features: int,
         *,
         hidden: Sequence[int] = (64, 64),
-        floor: float = 1e-6,
+        floor: float | None = None,
     ) -> None:
         super().__init__(in_features, out_features, hidden, floor, out_features**2)
 
     def _coefficients(self, raw: Tensor) -> Coefficients:
-        scales = raw[:, :: self.out_features + 1].clamp(*_LOG_RANGE).exp()
+        scales = _bounded_exp(raw[:, :: self.out_features + 1])
         return None, None, self._factor(raw, scales)
 
 
@@ -144,7 +192,9 @@ class SpatialVarianceHead(_LearnedHead):
         out_features: ``n``.
         hidden: Widths of the hidden layers. ``()`` gives a linear head.
         floor: Σ never falls below ``diag(floor·s²)``. ``s`` is, per target, the smaller of its
-            standard deviation and its root mean square residual, as seen by ``initialize``.
+            standard deviation and its root mean square residual, as seen by ``initialize``. With
+            None it is 1e-6, and ``s`` sinks with the target's predicted deviation, so that Σ stays
+            factorisable and can still reach any noise that the targets' dtype resolves.
         start: The size at which each term starts: the median of ``Tr((L₀L₀ᵀ)⁻¹·term) / n``.
     """
 
@@ -157,7 +207,7 @@ class SpatialVarianceHead(_LearnedHead):
         out_features: int,
         *,
         hidden: Sequence[int] = (64, 64),
-        floor: float = 1e-6,
+        floor: float | None = None,
         start: float = 0.1,
     ) -> None:
         super().__init__(in_features, out_features, hidden, floor, out_features**2 + 2)
@@ -165,6 +215,7 @@ class SpatialVarianceHead(_LearnedHead):
             raise ValueError(f"start must be positive and finite, got {start!r}.")
         self.start = start
         self.register_buffer("term_scale", torch.full((2,), start))
+        self.term_floor += math.sqrt(start) * self.floor_scale
 
     @torch.no_grad()
     def initialize(self, expansion: Expansion, target: Tensor) -> None:
@@ -172,25 +223,40 @@ class SpatialVarianceHead(_LearnedHead):
         super().initialize(expansion, target)
         precision = torch.cholesky_inverse(self.base.double())
         for index, gram in enumerate((expansion.jacobian_gram, expansion.hessian_gram)):
-            self.term_scale[index] = self.start
+            self.term_scale[index], self.term_floor[index] = self.start, 0.0
             if gram is not None:
                 sizes = gram.double().flatten(1) @ precision.flatten() / self.out_features
                 if (sizes > 0).any():
                     self.term_scale[index] /= sizes[sizes > 0].median()
+                    self.term_floor[index] = math.sqrt(self.start) * self.floor_scale
 
     def _coefficients(self, raw: Tensor) -> Coefficients:
         n = self.out_features
         matrix, weights = raw.split((n * n, 2), dim=1)
-        k1, k2 = (self.term_scale * weights.clamp(*_LOG_RANGE).exp()).unbind(1)
-        return k1, k2, self._factor(matrix, matrix[:, :: n + 1].clamp(*_LOG_RANGE).exp())
+        weights = _bounded_exp(weights)
+        k1, k2 = (self.term_scale * weights).unbind(1)
+        return k1, k2, self._factor(matrix, _bounded_exp(matrix[:, :: n + 1]), weights)
 
 
-def _floor_scale(target: Tensor, residual_scale: Tensor, floor: float) -> Tensor:
-    """The least standard deviation of each target, ``(n,)``, in that target's units."""
+def _bounded_exp(logs: Tensor) -> Tensor:
+    # The backward pass of hardtanh is one op, and that of clamp is four.
+    return nn.functional.hardtanh(logs, *_LOG_RANGE).exp()
+
+
+def _fixed_floor(floor_scale: Tensor) -> dict[str, Tensor]:
+    """The buffers that release 0.1.0 did not save. With these values its floor stays fixed."""
+    zeros = floor_scale.new_zeros(2, len(floor_scale))
+    return {"least_scale": floor_scale.clone(), "term_floor": zeros}
+
+
+def _floor_scales(target: Tensor, residual_scale: Tensor, floor: float) -> tuple[Tensor, Tensor]:
+    """The floor's first and least deviation for each target, ``(n,)``, in that target's units."""
     centre, spread = centre_and_spread(target)
     # A constant target has no spread, so its own size sets the unit.
     unit = torch.where(spread > 0, spread, centre.abs())
     unit = torch.where(unit > 0, unit, torch.where(residual_scale > 0, residual_scale, 1.0))
     scale = torch.where(residual_scale > 0, torch.minimum(unit, residual_scale), unit)
     resolution = torch.finfo(target.dtype).eps * torch.maximum(centre.abs(), unit)
-    return torch.maximum(math.sqrt(floor) * scale, resolution)
+    first = torch.maximum(math.sqrt(floor) * scale, resolution)
+    # A constant target has no noise to reach.
+    return first, torch.where(spread > 0, resolution, first)
