@@ -1,15 +1,20 @@
-"""Split-conformal ellipsoids around predicted Gaussians, and the coverage of uncalibrated ones."""
+"""Split-conformal ellipsoids around predictions, and the coverage of uncalibrated ones."""
 
 import math
+import warnings
 from fractions import Fraction
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._distributions.gaussian import Gaussian
+from ._common.arguments import check_level
+from ._distributions.base import Predictive, check_distribution
+from ._distributions.ellipsoids import mass_within, radius_in_the_plane
 
 __all__ = ["Conformal", "Ellipses", "Region", "coverage", "ellipses", "smallest_level"]
+
+_NAMED_ROWS = 10
 
 
 class Ellipses(NamedTuple):
@@ -26,7 +31,8 @@ class Conformal:
     A new row lies in ``region(dist, level)`` with probability at least ``level``, whatever the
     true distribution, if it is exchangeable with the calibration rows. That includes which of its
     targets are missing: a row is scored on its observed targets, by a Mahalanobis distance that is
-    put on one scale for every number of them.
+    put on one scale for every number of them. The ellipsoids have the shape of the covariance,
+    whatever the family.
 
     Args:
         dist: The predictions for the calibration rows.
@@ -34,7 +40,7 @@ class Conformal:
         mask: As for ``Gaussian.log_prob``.
     """
 
-    def __init__(self, dist: Gaussian, target: Tensor, mask: Tensor | None = None) -> None:
+    def __init__(self, dist: Predictive, target: Tensor, mask: Tensor | None = None) -> None:
         squared, count = _distances(dist, target, mask)
         if not count.any():
             raise ValueError("target must hold at least one observed value, got none.")
@@ -50,8 +56,9 @@ class Conformal:
         self.scores, self.out_features = scores.double().sort().values, out_features
         return self
 
-    def region(self, dist: Gaussian, level: float = 0.9) -> "Region":
+    def region(self, dist: Predictive, level: float = 0.9) -> "Region":
         """The region of each row of ``dist``, which must come from the calibrated model."""
+        check_distribution("dist", dist)
         if dist.event_shape[0] != self.out_features:
             raise ValueError(
                 f"dist must have the {self.out_features} targets that were calibrated, got "
@@ -71,7 +78,7 @@ class Conformal:
 class Region:
     """One ellipsoid per row, ``{y: dist.mahalanobis(y) <= radius}``. Made by ``Conformal``."""
 
-    def __init__(self, dist: Gaussian, threshold: float, level: float) -> None:
+    def __init__(self, dist: Predictive, threshold: float, level: float) -> None:
         self.dist, self.level, self._threshold = dist, level, threshold
 
     def __repr__(self) -> str:
@@ -109,46 +116,71 @@ class Region:
 
     def ellipses(self, i: int = 0, j: int = 1) -> Ellipses:
         """The region's shadow on targets ``i`` and ``j``. All pairs hold at once at ``level``."""
-        return _ellipses(self.dist, i, j, self.radius[..., None])
+        return _ellipses(self.dist.marginal([i, j]), self.radius)
 
     def _free(self) -> Tensor:
         return (~self.dist.known).sum(-1, dtype=torch.float64)
 
 
-def ellipses(dist: Gaussian, i: int = 0, j: int = 1, level: float = 0.9) -> Ellipses:
-    """The ellipses that hold ``level`` of the Gaussian's own mass on targets ``i`` and ``j``."""
-    return _ellipses(dist, i, j, math.sqrt(-2 * math.log1p(-check_level(level))))
-
-
-def smallest_level(dist: Gaussian, target: Tensor, mask: Tensor | None = None) -> Tensor:
-    """``(B,)``, the mass of the smallest Gaussian ellipsoid that holds each row.
-
-    It is uniform on [0, 1] if ``dist`` is right, and NaN for a row with nothing observed.
-    """
-    squared, count = _distances(dist, target, mask)
-    return torch.special.gammainc(count / 2, squared / 2).masked_fill(count == 0, math.nan)
-
-
-def coverage(
-    dist: Gaussian, target: Tensor, level: float = 0.9, mask: Tensor | None = None
-) -> float:
-    """The share of rows inside the Gaussian's own, uncalibrated, ellipsoid of mass ``level``."""
-    levels = smallest_level(dist, target, mask)
-    return float((levels[~levels.isnan()] <= check_level(level)).double().mean())
-
-
-def check_level(level: float) -> float:
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, such as 0.9, got {level!r}.")
-    return float(level)
+def ellipses(dist: Predictive, i: int = 0, j: int = 1, level: float = 0.9) -> Ellipses:
+    """The ellipses that hold ``level`` of the distribution's own mass on targets ``i``, ``j``."""
+    check_distribution("dist", dist)
+    pair = dist.marginal([i, j])
+    return _ellipses(pair, radius_in_the_plane(pair, check_level(level)))
 
 
 @torch.no_grad()
-def _distances(dist: Gaussian, target: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+def smallest_level(dist: Predictive, target: Tensor, mask: Tensor | None = None) -> Tensor:
+    """``(B,)``, the distribution's own mass in the smallest of its ellipsoids that holds each row.
+
+    It is uniform on [0, 1] if ``dist`` is right. It is NaN for a row with nothing observed, and
+    for one whose prediction has failed. A mixture's is estimated from a fixed set of draws.
+    """
+    squared, count = _distances(dist, target, mask)
+    levels = mass_within(dist, squared, _scored(dist, target, mask))
+    return levels.masked_fill(count == 0, math.nan)
+
+
+def scored_levels(dist: Predictive, target: Tensor, mask: Tensor | None = None) -> Tensor:
+    """``smallest_level`` of the rows that have an observed target. A failed one is infinite."""
+    levels, scored = smallest_level(dist, target, mask), _scored(dist, target, mask).any(-1)
+    if not scored.any():
+        raise ValueError("target must hold at least one observed value, got none.")
+    return levels[scored].nan_to_num(math.inf)
+
+
+def coverage(
+    dist: Predictive, target: Tensor, level: float = 0.9, mask: Tensor | None = None
+) -> float:
+    """The share of rows inside the distribution's own, uncalibrated, ellipsoid of mass ``level``.
+
+    A row whose prediction is NaN is outside. One with nothing observed cannot be judged: it is
+    left out, and named in a warning.
+    """
+    levels = scored_levels(dist, target, mask)
+    empty = (~_scored(dist, target, mask).any(-1)).flatten().nonzero().flatten().tolist()
+    if empty:
+        rows = ", ".join(map(str, empty[:_NAMED_ROWS]))
+        more = " and more" if len(empty) > _NAMED_ROWS else ""
+        warnings.warn(
+            f"coverage leaves out {len(empty)} of {len(empty) + len(levels)} rows, which have no "
+            f"target to score: {rows}{more}.",
+            stacklevel=2,
+        )
+    return float((levels <= check_level(level)).double().mean())
+
+
+def _scored(dist: Predictive, target: Tensor, mask: Tensor | None) -> Tensor:
+    """``(B, n)``, True for the targets that are observed and not known."""
+    return ~dist._targets("target", target, mask).isnan() & ~dist.known
+
+
+@torch.no_grad()
+def _distances(dist: Predictive, target: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each row's squared Mahalanobis distance, and the number of targets behind it."""
-    target = dist._targets("target", target, mask)
-    count = (~target.isnan() & ~dist.known).sum(-1, dtype=torch.float64)
-    return dist.mahalanobis(target).double().square(), count
+    check_distribution("dist", dist)
+    count = _scored(dist, target, mask).sum(-1, dtype=torch.float64)
+    return dist.mahalanobis(target, mask).double().square(), count
 
 
 def _cube_root_moments(count: Tensor) -> tuple[Tensor, Tensor]:
@@ -163,11 +195,10 @@ def _score(squared: Tensor, count: Tensor) -> Tensor:
     return ((squared / count) ** (1 / 3) - centre) / spread
 
 
-def _ellipses(dist: Gaussian, i: int, j: int, radius: Tensor | float) -> Ellipses:
-    pair = dist.marginal([i, j])
+def _ellipses(pair: Predictive, radius: Tensor) -> Ellipses:
     a, b, _, c = pair.covariance_float64.flatten(-2).unbind(-1)
     major = (a + c) / 2 + torch.hypot((a - c) / 2, b)
     # From the determinant, which survives targets in very different units.
     minor = (a * c - b * b).clamp(min=0) / major.where(major > 0, 1.0)
-    semi_axes = radius * torch.stack((major, minor), -1).sqrt()
+    semi_axes = radius[..., None] * torch.stack((major, minor), -1).sqrt()
     return Ellipses(pair.mean, semi_axes, torch.atan2(2 * b, a - c) / 2)

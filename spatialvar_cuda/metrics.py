@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from ._distributions.base import Predictive, check_distribution
 from ._distributions.cmae import cmae
-from ._distributions.gaussian import Gaussian
 
 __all__ = ["ConditionalMeanAbsoluteError"]
 
@@ -34,13 +34,9 @@ class ConditionalMeanAbsoluteError(Metric):
         self.add_state("total", torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
         self.add_state("rows", torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
 
-    def update(self, preds: Gaussian, target: Tensor, mask: Tensor | None = None) -> None:
+    def update(self, preds: Predictive, target: Tensor, mask: Tensor | None = None) -> None:
         """Add a batch. For tensors, pass ``Gaussian(mean, covariance)``."""
-        if not isinstance(preds, Gaussian):
-            raise TypeError(
-                f"preds must be a Gaussian, got {type(preds).__name__}. "
-                "Pass Gaussian(mean, covariance)."
-            )
+        check_distribution("preds", preds)
         target = preds._targets("target", target, mask)
         self.total += cmae(preds.mean, preds, target, self.group_size, reduction="sum").detach()
         self.rows += (~target.isnan() & ~preds.known).any(-1).sum()

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Ellipse
 from torch import Tensor
 
-from ._distributions.gaussian import Gaussian
-from .calibration import Region, ellipses, smallest_level
+from ._distributions.base import Predictive
+from .calibration import Region, ellipses, scored_levels
 
 __all__ = ["plot_calibration", "plot_correlations", "plot_ellipses"]
 
@@ -20,7 +20,7 @@ _MAX_LABELLED_TARGETS = 12
 
 
 def plot_ellipses(
-    dist: Gaussian | Region,
+    dist: Predictive | Region,
     pair: tuple[int, int] = (0, 1),
     *,
     level: float = 0.9,
@@ -31,7 +31,7 @@ def plot_ellipses(
     """One ellipse per row, on the two targets of ``pair``.
 
     Args:
-        dist: A Gaussian, drawn at ``level``, or a calibrated region, which has its own level.
+        dist: A distribution, drawn at ``level``, or a calibrated region, which has its own level.
         style: Properties of ``matplotlib.patches.Ellipse``.
     """
     shapes = dist.ellipses(*pair) if isinstance(dist, Region) else ellipses(dist, *pair, level)
@@ -47,7 +47,7 @@ def plot_ellipses(
 
 
 def plot_correlations(
-    dist: Gaussian, names: Sequence[str] | None = None, *, ax: Axes | None = None
+    dist: Predictive, names: Sequence[str] | None = None, *, ax: Axes | None = None
 ) -> Axes:
     """The correlation matrix, averaged over rows. Pass ``dist[i]`` for one row's."""
     n = dist.event_shape[0]
@@ -71,9 +71,9 @@ def plot_correlations(
 
 
 def plot_calibration(
-    dists: Gaussian | Mapping[str, Gaussian], target: Tensor, *, ax: Axes | None = None
+    dists: Predictive | Mapping[str, Predictive], target: Tensor, *, ax: Axes | None = None
 ) -> Axes:
-    """The share of rows inside each Gaussian ellipsoid, against the mass that it claims.
+    """The share of rows inside each ellipsoid, against the mass that it claims.
 
     Below the diagonal the predictions are overconfident.
     """
@@ -81,8 +81,7 @@ def plot_calibration(
     claimed = torch.linspace(0, 1, 101, dtype=torch.float64)
     ax.plot([0, 1], [0, 1], color="0.6", linestyle=":")
     for name, dist in (dists if isinstance(dists, Mapping) else {"prediction": dists}).items():
-        levels = smallest_level(dist, target).cpu()
-        levels = levels[~levels.isnan()].sort().values
+        levels = scored_levels(dist, target).cpu().sort().values
         inside = torch.searchsorted(levels, claimed, right=True) / len(levels)
         ax.plot(claimed.numpy(), inside.numpy(), label=name)
     ax.set(xlabel="claimed coverage", ylabel="observed coverage", xlim=(0, 1), ylim=(0, 1))

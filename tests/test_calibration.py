@@ -4,7 +4,7 @@ import pytest
 import torch
 from scipy import stats
 
-from spatialvar_cuda import Gaussian
+from spatialvar_cuda import Gaussian, Mixture, StudentT
 from spatialvar_cuda.calibration import Conformal, coverage, ellipses, smallest_level
 
 
@@ -22,6 +22,7 @@ def calibrated_region(dist, level=0.9):
     return Conformal(known, known.sample()).region(dist, level)
 
 
+@pytest.mark.filterwarnings("ignore:coverage leaves out")
 @pytest.mark.parametrize("missing", [0.0, 0.3])
 def test_regions_cover_although_the_gaussian_is_wrong(missing):
     dist = gaussians(12_000)
@@ -105,3 +106,54 @@ def test_smallest_level_is_the_chi_squared_mass():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(gaussians(10))
+
+
+def students(rows, n=4):
+    shape = gaussians(rows, n)
+    return StudentT(shape.mean, shape.covariance_matrix, 2.5 + 5 * torch.rand(rows))
+
+
+def mixtures(rows, n=4):
+    return Mixture([students(rows, n), gaussians(rows, n).affine(shift=4)], torch.rand(rows, 2))
+
+
+@pytest.mark.parametrize("n", [4, 60])
+def test_a_students_smallest_level_is_the_mass_of_the_f_distribution(n):
+    dist = students(50, n)
+    y = hide(dist.sample(), 0.3)
+    count = (~y.isnan()).sum(1)
+    ratio = Gaussian(dist.mean, dist.scale_matrix).mahalanobis(y).square() / count
+    want = torch.from_numpy(stats.f.cdf(ratio, count, dist.df))
+    torch.testing.assert_close(smallest_level(dist, y), want, equal_nan=True)
+
+
+@pytest.mark.parametrize("family", [students, mixtures])
+def test_every_family_is_covered_by_its_own_and_by_conformal_ellipsoids(family):
+    dist = family(3000, 3)
+    y = dist.sample()
+    y[::2, 1] = math.nan
+    assert stats.kstest(smallest_level(dist, y), "uniform").statistic < 0.03
+    region = Conformal(dist[:1500], y[:1500]).region(dist[1500:], 0.8)
+    assert region.contains(y[1500:]).double().mean().item() == pytest.approx(0.8, abs=0.04)
+    torch.testing.assert_close(region.ellipses().centre, dist.mean[1500:, :2])
+    few = dist[:20]
+    centre, semi_axes, angle = ellipses(few, 2, 0, level=0.6)
+    offsets = torch.view_as_complex(few.sample((2000,))[..., [2, 0]] - centre)
+    radii = (torch.view_as_real(offsets * (-1j * angle).exp()) / semi_axes).norm(dim=-1)
+    assert ((radii <= 1).double().mean(0) - 0.6).abs().max() < 0.06
+
+
+@pytest.mark.parametrize("family", ["gaussian", "student", "mixture"])
+def test_coverage_counts_a_failed_row_as_outside_and_names_an_empty_one(family):
+    mean, y = torch.zeros(2, 4, 2)
+    mean[1] = math.nan
+    dist = Gaussian(mean, torch.eye(2), validate_args=False)
+    if family != "gaussian":
+        dist = StudentT(mean, torch.eye(2), 5, validate_args=False)
+        dist = Mixture([dist, dist], [1, 1]) if family == "mixture" else dist
+    assert coverage(dist, y) == 0.75
+    y[2] = math.nan
+    with pytest.warns(UserWarning, match="leaves out 1 of 4 rows.*: 2"):
+        assert coverage(dist, y) == pytest.approx(2 / 3)
+    with pytest.raises(ValueError, match="at least one observed value"):
+        coverage(dist, y * math.nan)

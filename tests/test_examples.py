@@ -34,3 +34,11 @@ def test_missing_sensors():
 def test_kalman_filter():
     error = run("kalman_filter")["error"]
     assert error["spatial"] < 0.9 * error["constant"]
+
+
+def test_quadrotor_has_the_right_size_on_new_flights_and_beats_a_constant(data_dir, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["quadrotor.py", str(data_dir / "field" / "quadrotor.npz")])
+    result = run("quadrotor")
+    constant, own, *others = result["scores"].values()
+    assert own[1] > 3
+    assert all(nll < constant[0] and 0.6 < size < 1.5 for nll, size in others)

@@ -6,7 +6,7 @@ import torch
 from matplotlib.figure import Figure
 from scipy import stats
 
-from spatialvar_cuda import Gaussian, cmae
+from spatialvar_cuda import Gaussian, Mixture, StudentT, cmae
 from spatialvar_cuda.calibration import Conformal
 from spatialvar_cuda.metrics import ConditionalMeanAbsoluteError
 from spatialvar_cuda.plots import plot_calibration, plot_correlations, plot_ellipses
@@ -58,3 +58,24 @@ def test_the_metric_over_uneven_batches_is_cmae_of_all_rows(group_size):
     torch.testing.assert_close(metric.compute().float(), cmae(dist.mean, dist, y, group_size))
     with pytest.raises(TypeError, match="must be a Gaussian"):
         metric.update(dist.mean, y)
+
+
+def test_a_failed_row_lies_outside_every_ellipsoid_of_the_curve(ax):
+    dist = Gaussian(torch.tensor([[0.0], [math.nan]]), torch.eye(1), validate_args=False)
+    assert plot_calibration(dist, torch.zeros(2, 1), ax=ax).lines[1].get_ydata()[-1] == 0.5
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_plots_and_the_metric_take_every_family(mixed, ax):
+    dist = StudentT(torch.randn(1000, 3), S, 3)
+    dist = Mixture([dist, dist], [0.3, 0.7]) if mixed else dist
+    y, metric = dist.sample(), ConditionalMeanAbsoluteError()
+    metric.update(dist, y)
+    torch.testing.assert_close(metric.compute().float(), cmae(dist.mean, S, y))
+    curve = plot_calibration(dist, y, ax=ax).lines[1]
+    np.testing.assert_allclose(curve.get_ydata(), curve.get_xdata(), atol=0.06)
+    np.testing.assert_allclose(
+        plot_correlations(dist, ax=ax).images[0].get_array(), S / 2, atol=1e-6
+    )
+    height = plot_ellipses(dist[0], level=0.5, ax=ax).patches[0].height
+    assert height == pytest.approx(2 * math.sqrt(2 * stats.f.ppf(0.5, 2, 3)), rel=0.06)

@@ -104,6 +104,12 @@ def read_targets(
     return value if mask is None else apply_mask(value, mask)
 
 
+def check_level(level: float, name: str = "level") -> float:
+    if not 0 < level < 1:
+        raise ValueError(f"{name} must lie between 0 and 1, such as 0.9, got {level!r}.")
+    return float(level)
+
+
 def check_group_size(group_size: int, n: int) -> None:
     if not isinstance(group_size, int) or group_size < 1 or n % group_size:
         raise ValueError(f"group_size must be a divisor of n = {n}, got {group_size!r}.")

@@ -3,47 +3,27 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from statistics import NormalDist
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints
 
-from .._common.arguments import (
-    as_mean,
-    as_real,
-    check_group_size,
-    per_row,
-    per_target,
-    read_targets,
-    reads_values,
-    refuse_mps,
-)
-from ..kernels._gaussian.faults import first_row, refuse_infinite_targets, refuse_values
+from .._common.arguments import as_mean, as_real, per_row, reads_values, refuse_mps
+from .._common.rows import map_tensors
+from ..kernels._gaussian.faults import first_row, refuse_infinite_targets
 from ..kernels._gaussian.op import evaluate
 from ..kernels._gaussian.twin import LOG_2PI, Parts, poison, summands
-from .moments import Moments
+from .base import Predictive, Settings, Shares
+from .moments import Moments, disagree
 
-# Two values of a known target agree if they differ by no more than float32 rounding explains.
-_AGREEMENT = 1e-5
-# Scoring many values per distribution repeats Σ for each. At most this many numbers at a time.
-_REPEAT_LIMIT = 2**22
-
-# backend, validate_args, output_shape
-_Settings = tuple[str, bool | None, tuple[int, ...] | None]
-
-
-class Shares(NamedTuple):
-    """Each term's share of Σ. The three sum to 1."""
-
-    jacobian: Tensor
-    hessian: Tensor
-    residual: Tensor
+# Residuals are scaled down to this size for `_peak_and_distance`, so that their squares fit.
+_LARGEST_RESIDUAL = 1e120
 
 
 # A dataclass only so that DistributedDataParallel, which ignores pytrees, finds its tensors.
 @dataclass(init=False, repr=False, eq=False)
-class Gaussian(Distribution):
+class Gaussian(Predictive):
     """A batch of multivariate normal distributions, computed in float64 whatever their dtype.
 
     Wherever a method takes targets, a NaN is an unobserved target and is marginalised exactly.
@@ -62,10 +42,6 @@ class Gaussian(Distribution):
     _moments: Moments
     extras: tuple[Any, ...]
 
-    arg_constraints = {}
-    support = constraints.real_vector
-    has_rsample = True
-
     def __init__(
         self,
         mean: Tensor,
@@ -80,7 +56,7 @@ class Gaussian(Distribution):
             refuse_mps("mean", mean.device)
         covariance = per_row("covariance", covariance, mean, (mean.shape[-1],) * 2)
         self._moments = Moments(mean, Parts(covariance), None, True)
-        self._settings: _Settings = (backend, validate_args, None)
+        self._settings = (backend, validate_args, None)
         self.extras = extras
 
     @classmethod
@@ -123,49 +99,25 @@ class Gaussian(Distribution):
         moments = Moments(mean, Parts(None, k1, jacobian_gram, k2, hessian_gram, factor))
         return _build(moments, (backend, validate_args, output_shape), extras)
 
-    def __repr__(self) -> str:
-        return f"Gaussian(mean: {tuple(self.mean.shape)}, {self.mean.dtype}, {self.mean.device})"
-
-    @property
-    def _batch_shape(self) -> torch.Size:  # type: ignore[override]
-        return self.mean.shape[:-1]
-
-    @property
-    def _event_shape(self) -> torch.Size:  # type: ignore[override]
-        return self.mean.shape[-1:]
-
     @property
     def mean(self) -> Tensor:
         """``(B, n)``."""
         return self._moments.mean
 
-    @property
-    def mode(self) -> Tensor:
-        """``(B, n)``, the mean."""
-        return self.mean
+    _like = mean
 
-    @property
-    def variance(self) -> Tensor:
-        """``(B, n)``, the diagonal of Σ."""
-        return self.covariance_float64.diagonal(dim1=-2, dim2=-1).to(self.mean.dtype)
-
-    @property
-    def covariance_matrix(self) -> Tensor:
-        """``(B, n, n)``, Σ rounded to the mean's dtype."""
-        return self.covariance_float64.to(self.mean.dtype)
+    def gaussian(self) -> "Gaussian":
+        """Itself."""
+        return self
 
     @property
     def covariance_float64(self) -> Tensor:
         """``(B, n, n)``, Σ before rounding. Use this one to factorise, invert or filter."""
         moments = self._moments
-        if (matrix := moments.parts.covariance) is not None:
+        matrix, *terms = moments.parts
+        if matrix is not None and all(term is None for term in terms):
             return matrix if matrix.dtype is torch.float64 else matrix.double()
         return self._evaluate("assemble", moments, moments.mean, None)[0]
-
-    @property
-    def scale_tril(self) -> Tensor:
-        """``(B, n, n)``, the lower Cholesky factor of Σ, rounded to the mean's dtype."""
-        return self.scale_tril_float64.to(self.mean.dtype)
 
     @property
     def scale_tril_float64(self) -> Tensor:
@@ -208,45 +160,37 @@ class Gaussian(Distribution):
         draws = self.mean + (lower @ noise.double()).movedim(-1, 0)
         return draws.reshape(*sample_shape, *self.mean.shape).to(self.mean.dtype)
 
-    def log_prob(self, value: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Log density of the observed targets: ``(B,)``, and 0 for a row with none.
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
+        """The same distributions, broadcast to ``batch_shape``."""
+        return self._derive(self._moments.expand(batch_shape))
 
-        Known targets add nothing, unless ``value`` contradicts one, which gives ``-inf``.
+    def __getitem__(self, rows: Any) -> Self:
+        """The Gaussians of some rows of the batch. ``extras`` are not carried over."""
+        return _build(self._moments.select(rows), self._settings, ())
 
-        Args:
-            value: ``(B, n)`` or ``(..., B, n)``, or shaped like the model's output.
-            mask: True where observed: one flag per target, or ``(B, K)`` for ``K`` equal groups.
-                Whatever ``value`` holds elsewhere is ignored.
-        """
-        return self._score("log_prob", "value", self._targets("value", value, mask))
+    def _log_prob(self, name: str, target: Tensor) -> Tensor:
+        moments, target, clash = self._align(name, target)
+        out = self._evaluate("log_prob", moments, target, name)[0]
+        return out if clash is None else out + torch.where(clash, -math.inf, 0.0)
 
-    def mahalanobis(self, value: Tensor, mask: Tensor | None = None) -> Tensor:
-        """``sqrt(rᵀΣ⁻¹r)`` over the observed targets, ``(B,)``. Arguments as for ``log_prob``."""
-        return self._score("mahalanobis", "value", self._targets("value", value, mask))
+    def _mahalanobis(self, name: str, target: Tensor) -> Tensor:
+        moments, target, clash = self._align(name, target)
+        out = self._evaluate("mahalanobis", moments, target, name)[0]
+        return out if clash is None else out + torch.where(clash, math.inf, 0.0)
 
-    def conditional_errors(
-        self, value: Tensor, group_size: int = 1, mask: Tensor | None = None
-    ) -> Tensor:
-        """Distance from each group of targets to its mean given all other observed targets.
+    def _conditional_errors(self, name: str, target: Tensor, group_size: int) -> Tensor:
+        moments, target, _ = self._align(name, target)
+        return self._evaluate("conditional_errors", moments, target, name, group_size)[0]
 
-        Returns:
-            ``(B, n / group_size)``, NaN for a group with nothing to predict. CMAE is their mean.
-        """
-        check_group_size(group_size, self.mean.shape[-1])
-        moments, target, _ = self._align("value", self._targets("value", value, mask))
-        return self._evaluate("conditional_errors", moments, target, "value", group_size)[0]
+    def _quantile(self, tail: float, upper: bool) -> Tensor:
+        reach = NormalDist().inv_cdf(tail) * self._deviation()
+        return (self.mean - reach if upper else self.mean + reach).to(self.mean.dtype)
 
-    def condition(self, observed: Tensor, mask: Tensor | None = None) -> "Gaussian":
-        """The Gaussian over all ``n`` targets given some of them, exact where they are known.
-
-        Args:
-            observed: ``(B, n)``, NaN where unknown. The pattern may differ from row to row.
-            mask: As for ``log_prob``.
-        """
-        moments, target, clash = self._align("observed", self._targets("observed", observed, mask))
+    def _condition(self, observed: Tensor) -> Self:
+        moments, target, clash = self._align("observed", observed)
         known = target == target
         if clash is not None:
-            if reads_values(clash, self._settings[1]) and clash.any():
+            if self._checks_values() and clash.any():
                 raise ValueError(
                     f"observed contradicts a target that is already known, in row "
                     f"{first_row(clash.reshape(-1))}. Condition the original distribution instead."
@@ -254,62 +198,21 @@ class Gaussian(Distribution):
             moments = moments._replace(mean=moments.mean.masked_fill(clash[..., None], math.nan))
             known = known | self.known
         mean, covariance = self._evaluate("condition", moments, target, "observed")
-        return _build(Moments(mean, Parts(covariance), known), self._settings, self.extras)
+        return self._derive(Moments(mean, Parts(covariance), known))
 
-    def marginal(self, indices: Sequence[int] | slice | Tensor) -> "Gaussian":
-        """The Gaussian of the targets at ``indices``, in that order."""
-        n = self.mean.shape[-1]
-        try:
-            index = torch.arange(n, device=self.mean.device)[
-                indices if isinstance(indices, slice | Tensor) else list(indices)
-            ].reshape(-1)
-        except (IndexError, TypeError) as error:
-            raise ValueError(f"indices must select among {n} targets, got {indices!r}.") from error
-        if len(index) == 0:
-            raise ValueError(f"indices must select at least one target, got {indices!r}.")
+    def _marginal(self, index: Tensor) -> Self:
         return self._derive(self._vetted().marginal(index))
 
-    def affine(
-        self,
-        matrix: Tensor | None = None,
-        shift: Tensor | float = 0.0,
-        *,
-        scale: Tensor | float = 1.0,
-    ) -> "Gaussian":
-        """The Gaussian of ``matrix @ (scale * y) + shift``.
+    def _affine(self, matrix: Tensor, shift: Tensor) -> Self:
+        return self._derive(self._vetted().affine(matrix, shift))
 
-        Args:
-            matrix: ``(k, n)`` or ``(B, k, n)``; None is the identity.
-            shift: A number, ``(k,)`` or ``(B, k)``.
-            scale: A number, ``(n,)`` or ``(B, n)``, as for a change of units.
-        """
-        mean, n = self.mean, self.mean.shape[-1]
-        gains = per_target("scale", scale, mean, n)
-        if matrix is None:
-            linear = torch.diag_embed(gains)
-        else:
-            k = matrix.shape[-2] if as_real("matrix", matrix).ndim > 1 else 1
-            linear = per_row("matrix", matrix, mean, (k, n)) * gains[..., None, :]
-        offset = per_target("shift", shift, mean, linear.shape[-2])
-        if reads_values(mean, self._settings[1]):
-            for name, value in (("scale", gains), ("matrix", linear), ("shift", offset)):
-                refuse_values(name, value, ~value.isfinite(), "finite")
-        return self._derive(self._vetted().affine(linear, offset))
+    def _to(self, device: torch.device, dtype: torch.dtype) -> Self:
+        extras = map_tensors(lambda tensor: tensor.to(device), self.extras)
+        return _build(self._moments.to(device, dtype), self._settings, extras)
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Gaussian":
-        """The same distributions, broadcast to ``batch_shape``."""
-        return self._derive(self._moments.expand(batch_shape))
-
-    def __getitem__(self, rows: Any) -> "Gaussian":
-        """The Gaussians of some rows of the batch. ``extras`` are not carried over."""
-        return _build(self._moments.select(rows), self._settings, ())
-
-    def _derive(self, moments: Moments) -> "Gaussian":
+    def _derive(self, moments: Moments) -> Self:
         same = moments.mean.shape[-1] == self.mean.shape[-1]
         return _build(moments, self._settings if same else (*self._settings[:2], None), self.extras)
-
-    def _targets(self, name: str, value: Tensor, mask: Tensor | None) -> Tensor:
-        return read_targets(name, value, mask, self._moments.mean, self._settings[2])
 
     def _align(self, name: str, target: Tensor) -> tuple[Moments, Tensor, Tensor | None]:
         """Broadcast with ``target``, hide what is known, and find the rows that contradict it."""
@@ -321,8 +224,8 @@ class Gaussian(Distribution):
             return moments, target, None
         if reads_values(target, self._settings[1]):
             refuse_infinite_targets(name, target)
-        differs = (target - moments.mean).abs() > _AGREEMENT * moments.mean.abs()
-        return moments, moments.hide_known(target), (differs & moments.known).any(-1)
+        clash = (disagree(target, moments.mean) & moments.known).any(-1)
+        return moments, moments.hide_known(target), clash
 
     def _evaluate(
         self, op: str, moments: Moments, target: Tensor, name: str | None, group_size: int = 1
@@ -337,17 +240,29 @@ class Gaussian(Distribution):
         check = name if (mean.is_cpu if validate is None else validate) else None
         return evaluate(op, mean, target, parts, given, backend, check, group_size)
 
-    def _score(self, op: str, name: str, target: Tensor) -> Tensor:
-        if target.ndim > self._moments.mean.ndim:
-            repeated = max(target.shape[1:].numel(), self.mean.numel(), 1) * target.shape[-1]
-            step = max(1, _REPEAT_LIMIT // repeated)
-            if len(target) > step:
-                return torch.cat([self._score(op, name, some) for some in target.split(step)])
-        moments, target, clash = self._align(name, target)
-        out = self._evaluate(op, moments, target, name)[0]
-        if clash is None:
-            return out
-        return out + torch.where(clash, -math.inf if op == "log_prob" else math.inf, 0.0)
+    def _peak_and_distance(
+        self, name: str, moments: Moments, target: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """What any elliptical density is made of, in float64, for aligned tensors.
+
+        One call of the kernel scores the target and the mean, and its backward pass serves both.
+
+        Returns:
+            The log density at the mean, ``rᵀΣ⁻¹r·shrink²``, and ``shrink``. That is 1 unless the
+            square would overflow.
+        """
+        mean, target = moments.mean.double(), target.double()
+        size = (target.detach() - mean.detach()).nan_to_num(0.0, 0.0, 0.0).abs().amax(-1)
+        shrink = (_LARGEST_RESIDUAL / size).clamp(max=1.0)
+        gains = torch.stack((shrink, torch.zeros_like(shrink)))[..., None]
+        both = moments.expand(gains.shape[:-1])._replace(mean=gains * mean)
+        density, peak = self._evaluate("log_prob", both, gains * target, name)[0].unbind()
+        return peak, 2 * (peak - density), shrink
+
+    def _deviation(self) -> Tensor:
+        """``(B, n)`` in float64, with a finite gradient where it is 0."""
+        variance = self._derive(self._vetted()).covariance_float64.diagonal(dim1=-2, dim2=-1)
+        return variance.masked_fill(variance == 0, 1.0).sqrt() * (variance != 0)
 
     def _cholesky(self) -> Tensor:
         """The float64 factor of each Σ, with the identity's rows at known targets."""
@@ -362,18 +277,20 @@ class Gaussian(Distribution):
             return moments
         with torch.no_grad():
             spoil = poison(self._cholesky()[..., :1, :1].isfinite())
-        return Moments(moments.mean, Parts(moments.parts.covariance * spoil))
+        covariance = moments.parts.covariance * spoil
+        return Moments(moments.mean, moments.parts._replace(covariance=covariance))
 
 
-def as_gaussian(mean: Tensor, covariance: Tensor | Gaussian) -> Gaussian:
-    """``Gaussian(mean, covariance)``. A Gaussian stands for its own Σ, unrounded."""
-    if not isinstance(covariance, Gaussian):
+def as_gaussian(mean: Tensor, covariance: Tensor | Predictive) -> Gaussian:
+    """``Gaussian(mean, covariance)``. A distribution stands for its own Σ, unrounded."""
+    if not isinstance(covariance, Predictive):
         return Gaussian(mean, covariance)
+    covariance = covariance.gaussian()
     mean = covariance._targets("mean", mean, None).expand_as(covariance.mean)
     return covariance._derive(covariance._moments._replace(mean=mean))
 
 
-def _build(moments: Moments, settings: _Settings, extras: tuple[Any, ...]) -> Gaussian:
+def _build(moments: Moments, settings: Settings, extras: tuple[Any, ...]) -> Any:
     dist = object.__new__(Gaussian)
     dist._moments, dist._settings, dist.extras = moments, settings, extras
     return dist

@@ -19,12 +19,13 @@ from .._common.arguments import (
 )
 from ..kernels._gaussian.faults import refuse_infinite_targets, refuse_values
 from ..kernels._gaussian.twin import LOG_2PI, poison
+from .base import Predictive
 from .gaussian import Gaussian, as_gaussian
 
 
 def gaussian_nll(
     mean: Tensor,
-    covariance: Tensor | Gaussian,
+    covariance: Tensor | Predictive,
     target: Tensor,
     *,
     mask: Tensor | None = None,
@@ -33,16 +34,16 @@ def gaussian_nll(
     """The negative log density ``(rᵀΣ⁻¹r + log det Σ + n·log 2π) / 2``, with ``r = target - mean``.
 
     Args:
-        covariance: ``(B, n, n)`` or ``(n, n)``, or a ``Gaussian`` whose Σ is used unrounded.
+        covariance: ``(B, n, n)`` or ``(n, n)``, or a distribution whose Σ is used unrounded.
     """
     dist = as_gaussian(mean, covariance)
     target = dist._targets("target", target, mask)
-    return _reduce(-dist._score("log_prob", "target", target), target, reduction)
+    return _reduce(-_log_prob(dist, target), target, reduction)
 
 
 def faithful_loss(
     mean: Tensor,
-    covariance: Tensor | Gaussian,
+    covariance: Tensor | Predictive,
     target: Tensor,
     *,
     mask: Tensor | None = None,
@@ -55,7 +56,7 @@ def faithful_loss(
     """
     dist = as_gaussian(mean, covariance)
     target = dist._targets("target", target, mask)
-    nll = -as_gaussian(dist.mean.detach(), dist)._score("log_prob", "target", target)
+    nll = -_log_prob(as_gaussian(dist.mean.detach(), dist), target)
     residual = torch.where(target.isnan(), 0.0, target - dist.mean)
     return _reduce(nll + residual.square().sum(-1) / 2, target, reduction)
 
@@ -112,6 +113,10 @@ def beta_nll(
         positive = variance.isfinite() & (variance > 0)
         refuse_values("variance", variance, ~positive, "positive and finite")
     return _reduce(loss, target, reduction)
+
+
+def _log_prob(dist: Gaussian, target: Tensor) -> Tensor:
+    return dist._in_chunks(dist._log_prob, "target", target)
 
 
 def _reduce(losses: Tensor, target: Tensor, reduction: Reduction) -> Tensor:

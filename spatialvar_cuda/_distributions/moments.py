@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels._gaussian.twin import Parts
+from ..kernels._gaussian.twin import Parts, summands
+
+# Two values of a known target agree if they differ by no more than float32 rounding explains.
+_AGREEMENT = 1e-5
 
 
 class Moments(NamedTuple):
@@ -58,6 +61,25 @@ class Moments(NamedTuple):
         known = None if self.known is None else ((matrix == 0) | self.known[..., None, :]).all(-1)
         return Moments(mean.to(self.mean.dtype), parts, known)
 
+    def scaled(self, gain: Tensor) -> "Moments":
+        """With Σ times ``gain``, which is float64, positive and broadcasts to the batch."""
+        covariance, k1, jacobian, k2, hessian, factor = self.parts
+        wide = gain[..., None, None]
+        parts = Parts(
+            None if covariance is None else wide * covariance.double(),
+            None if k1 is None else gain * k1.double(),
+            jacobian,
+            None if k2 is None else gain * k2.double(),
+            hessian,
+            None if factor is None else wide.sqrt() * factor.double(),
+        )
+        return self._replace(parts=parts)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Moments":
+        """``dtype`` is the mean's alone."""
+        moved = self._map(lambda value, _: value.to(device))
+        return moved._replace(mean=moved.mean.to(dtype))
+
     def hide_known(self, target: Tensor) -> Tensor:
         """``target`` with NaN at the known targets, which have no density."""
         return target if self.known is None else torch.where(self.known, math.nan, target)
@@ -81,3 +103,41 @@ class Moments(NamedTuple):
         )
         factor = None if factor is None else on_factor(factor)
         return Parts(covariance, k1, jacobian, k2, hessian, factor)
+
+
+def disagree(value: Tensor, known: Tensor) -> Tensor:
+    """Where ``value`` is not the ``known`` one. False for NaN."""
+    return (value - known).abs() > _AGREEMENT * known.abs()
+
+
+def from_summands(jacobian: Tensor | None, hessian: Tensor | None, rest: Tensor) -> Parts:
+    """The inverse of ``summands``."""
+    ones = torch.ones_like(rest[..., 0, 0])
+    k1, k2 = (None if term is None else ones for term in (jacobian, hessian))
+    return Parts(rest, k1, jacobian, k2, hessian)
+
+
+def join(batches: Sequence[Moments]) -> Moments:
+    """Concatenate along the last batch axis. Each term of Σ stays a term."""
+    axis = batches[0].mean.ndim - 2
+    parts = [each.parts for each in batches]
+    layouts = [[None if p is None else p.shape[axis + 1 :] for p in each] for each in parts]
+    if any(layout != layouts[0] for layout in layouts):
+        parts = [_with_every_term(each) for each in batches]
+    columns: Any = zip(*parts, strict=True)
+    joined = Parts(*[None if column[0] is None else torch.cat(column, axis) for column in columns])
+    known = None
+    if any(each.known is not None for each in batches):
+        flags = [
+            torch.zeros_like(each.mean, dtype=torch.bool) if each.known is None else each.known
+            for each in batches
+        ]
+        known = torch.cat(flags, axis)
+    mean = torch.cat([each.mean for each in batches], axis)
+    return Moments(mean, joined, known, known is None and any(each.given for each in batches))
+
+
+def _with_every_term(moments: Moments) -> Parts:
+    mean = moments.mean
+    zero = mean.new_zeros((), dtype=torch.float64).expand(*mean.shape, mean.shape[-1])
+    return from_summands(*[zero if term is None else term for term in summands(moments.parts)])

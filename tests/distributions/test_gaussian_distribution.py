@@ -168,7 +168,7 @@ def test_many_values_per_distribution_are_scored_in_chunks(monkeypatch):
     dist = sv.Gaussian(mean, covariance)
     values = dist.sample((7, 2))
     want = dist.log_prob(values)
-    monkeypatch.setattr("spatialvar_cuda._distributions.gaussian._REPEAT_LIMIT", 40)
+    monkeypatch.setattr("spatialvar_cuda._distributions.base._REPEAT_LIMIT", 40)
     assert torch.equal(dist.log_prob(values), want)
 
 

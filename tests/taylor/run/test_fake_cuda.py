@@ -17,6 +17,8 @@ FILES = {
     "taylor/run/test_on_gpu.py": len(GPU_BLOCKS) + 20,
     "taylor/capture/test_frontier.py": 9,
     "layer/test_layer_ecosystem.py -k never_waits": 3,
+    "layer/test_fit.py": 1,
+    "distributions/test_student_and_mixture.py -k never_waits": 2,
     "pose/test_pose_network.py -k on_a_gpu": 2,
     "estimator/test_estimator_on_gpu.py": 8,
 }
