@@ -123,9 +123,9 @@ class _LearnedHead(WideBuffers, PreparesLoading):
         """``[base·(I + N)·diag(scales), diag(floor)]``, ``N`` strictly lower from ``mixing``."""
         n = self.out_features
         # Dividing by √n keeps a row's variance from moving faster as n grows.
-        mixing = mixing.unflatten(1, (n, n)).tril(-1)
+        mixing = mixing.reshape(-1, n, n).tril(-1)
         base = self.base.expand_as(mixing)
-        lower = torch.baddbmm(base, base, mixing, alpha=n**-0.5) * scales[:, None, :]
+        lower = torch.baddbmm(base, base, mixing, alpha=n**-0.5) * scales.unsqueeze(1)
         floor = self._floor(torch.linalg.vector_norm(lower.detach(), dim=2), weights)
         return torch.cat((lower, floor.diag_embed()), dim=2)
 
@@ -232,7 +232,7 @@ class SpatialVarianceHead(_LearnedHead):
 
     def _coefficients(self, raw: Tensor) -> Coefficients:
         n = self.out_features
-        matrix, weights = raw.split((n * n, 2), dim=1)
+        matrix, weights = raw.split_with_sizes((n * n, 2), dim=1)
         weights = _bounded_exp(weights)
         k1, k2 = (self.term_scale * weights).unbind(1)
         return k1, k2, self._factor(matrix, _bounded_exp(matrix[:, :: n + 1]), weights)
