@@ -1,4 +1,4 @@
-"""The README's training step on compiled kernels, and what ``"auto"`` does about a wrong one."""
+"""The layer's training step on compiled kernels, and what ``"auto"`` does about a wrong one."""
 
 import re
 
