@@ -40,8 +40,6 @@ _CLIP_NORM = 5.0
 _TURNING_RATE = 0.25
 # Adam's steps, rate and rows for the few numbers that all rows share.
 _SETTLE_STEPS, _SETTLE_RATE, _SETTLE_ROWS = 30, 0.25, 512
-# Held-out residuals of exactly 0 must not shrink Σ to nothing.
-_LEAST_INFLATION = 1e-2
 
 
 @dataclass(frozen=True)
@@ -245,11 +243,11 @@ class _Job:
         typical: Tensor,
         size: Tensor | None = None,
     ) -> Tensor:
-        """``(B,)``. Far above a typical row's it grows as a logarithm, so no outlier rules it."""
+        """``(B,)``. Far above a typical row's it grows as log log, so an outlier's pull fades."""
         nll = -self.predict(trainee.head, trainee.tail, cache, size).log_prob(y)
         width = 2.0 * (y.shape[1] + 10)
         bend = (typical * (y == y)).sum(1) + width
-        return torch.minimum(nll, bend) + width * ((nll - bend).relu() / width).log1p()
+        return torch.minimum(nll, bend) + width * ((nll - bend).relu() / width).log1p().log1p()
 
     def _learner(
         self,

@@ -10,6 +10,8 @@ from torch import Tensor
 
 # The largest values are clipped to this rank, so that one gross outlier does not widen every row.
 _CLIPPED_AT = 0.995
+# Nor may a few more: no value counts for over _REACH times that of this rank, or of a right Σ.
+_BULK, _REACH = 0.9, 100.0
 # A Student-t takes the size of greatest likelihood, within this factor of that one.
 _STUDENT_LEEWAY = 1.2
 _STEPS = 30
@@ -35,8 +37,9 @@ def pool(parts: Sequence[Distances]) -> Distances:
 def right_size(parts: Sequence[Distances]) -> float:
     squared, targets, df = pool(parts)
     ratios = squared / targets
-    largest = ratios.sort().values[int(_CLIPPED_AT * (len(ratios) - 1))]
-    size = float(ratios.clamp(max=largest).mean())
+    ranks = [int(share * (len(ratios) - 1)) for share in (_BULK, _CLIPPED_AT)]
+    bulk, largest = ratios.sort().values[ranks].tolist()
+    size = float(ratios.clamp(max=min(largest, _REACH * max(bulk, 1.0))).mean())
     if not math.isfinite(size):
         raise ValueError(
             "The head must give a finite, positive definite Σ, but on some rows it does not. "
@@ -58,10 +61,12 @@ def optimism(trained: Sequence[Distances], held_out: Sequence[Distances]) -> flo
     A few groups that differ measure it badly. So its log is shrunk toward 0 by its standard error
     over the folds, as James and Stein shrink a mean.
     """
-    gap = math.log(right_size(held_out) / right_size(trained))
+    # Pooled, the folds' own rows would repeat an outlier more often than it is clipped.
+    own = [right_size([part]) for part in trained]
+    counts = [len(part.squared) for part in trained]
+    gap = math.log(right_size(held_out) / statistics.fmean(own, counts))
     if len(held_out) == 1 or gap == 0:
         return math.exp(gap)
-    pairs = zip(trained, held_out, strict=True)
-    each = [math.log(right_size([new]) / right_size([own])) for own, new in pairs]
+    each = [math.log(right_size([new]) / size) for size, new in zip(own, held_out, strict=True)]
     variance = statistics.variance(each) / len(each)
     return math.exp(gap * max(0.0, 1 - variance / gap**2))

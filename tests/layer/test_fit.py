@@ -49,6 +49,15 @@ def test_fit_beats_a_constant_and_has_the_right_size_on_new_rows(family):
         assert 3 < dist.df[0] < 6
 
 
+@pytest.mark.parametrize(("rows", "mistyped"), [(30, [5]), (100, [5]), (300, [5, 105])])
+def test_mistyped_targets_leave_the_other_rows_their_size(rows, mistyped):
+    x, y = torch.randn(2, rows, 2)
+    y[mistyped, 0] = 1e6
+    layer = sv.SpatialVariance(torch.zeros_like, 2, 2, head=sv.CholeskyHead(2, 2))
+    deviation = layer.fit(x, y, **QUICK)(x).stddev
+    assert ((0.6 < deviation) & (deviation < 2)).all()
+
+
 def test_fit_is_not_fooled_by_rows_that_repeat():
     """Each group is one reading ten times over, which a head can learn by heart."""
     x, y = torch.randn(2, 3000, 6)
