@@ -34,6 +34,7 @@ class _LearnedHead(WideBuffers, PreparesLoading):
     floor_scale: Tensor  # the floor's deviations at the start, and their upper limit
     least_scale: Tensor  # their lower limit
     term_floor: Tensor  # (2, n), what each derivative term adds to them at its starting weight
+    follows: Tensor  # 1 if Σ is to follow a model that still learns, else 0: see `_log_scales`
 
     def __init__(
         self,
@@ -67,6 +68,7 @@ class _LearnedHead(WideBuffers, PreparesLoading):
         least = torch.finfo(torch.float32).eps if self.sinks else math.sqrt(floor)
         self.register_buffer("least_scale", torch.full((out_features,), least))
         self.register_buffer("term_floor", torch.zeros(2, out_features))
+        self.register_buffer("follows", torch.tensor(float(self.sinks)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -96,6 +98,7 @@ class _LearnedHead(WideBuffers, PreparesLoading):
         self.base.copy_(torch.linalg.cholesky(moment + ridge.diag()))
         self.floor_scale.copy_(floor)
         self.least_scale.copy_(least if self.sinks else floor)
+        self.follows.fill_(self.sinks)
         self._zero_last_layer()
 
     def forward(self, point: Tensor, *extras: Any) -> Coefficients:
@@ -113,19 +116,30 @@ class _LearnedHead(WideBuffers, PreparesLoading):
         raise NotImplementedError
 
     def _log_sizes(self) -> list[int]:
-        """The outputs that are the log of a scale or of a term's weight."""
+        """The outputs that are the log of a scale or of a term's weight, unless it ``follows``."""
         n, outputs = self.out_features, self.last.out_features
         if outputs == n:
             return list(range(n))
         return [*range(0, n * n, n + 1), *range(n * n, outputs)]
 
-    def _factor(self, mixing: Tensor, scales: Tensor, weights: Tensor | None = None) -> Tensor:
-        """``[base·(I + N)·diag(scales), diag(floor)]``, ``N`` strictly lower from ``mixing``."""
+    def _log_scales(self, matrix: Tensor) -> Tensor:
+        """``(B, n, n)``, for each entry of the factor the log scale of its row plus its column's.
+
+        The diagonal of ``matrix`` ``(B, n·n)`` scales the columns. But a column is shared with all
+        later targets, so one of those could grow precise only by an exact cancellation. In a head
+        that ``follows``, the rest of the first row of ``matrix`` scales the later targets' rows.
+        """
+        n = self.out_features
+        rows = nn.functional.pad(matrix[:, 1:n], (1, 0))
+        return torch.addcmul(matrix[:, None, :: n + 1], rows.unsqueeze(2), self.follows)
+
+    def _factor(self, mixing: Tensor, logs: Tensor, weights: Tensor | None = None) -> Tensor:
+        """``[base·(I + N) ∘ exp(logs), diag(floor)]``, ``N`` strictly lower from ``mixing``."""
         n = self.out_features
         # Dividing by √n keeps a row's variance from moving faster as n grows.
         mixing = mixing.reshape(-1, n, n).tril(-1)
         base = self.base.expand_as(mixing)
-        lower = torch.baddbmm(base, base, mixing, alpha=n**-0.5) * scales.unsqueeze(1)
+        lower = torch.baddbmm(base, base, mixing, alpha=n**-0.5) * _bounded_exp(logs)
         floor = self._floor(torch.linalg.vector_norm(lower.detach(), dim=2), weights)
         return torch.cat((lower, floor.diag_embed()), dim=2)
 
@@ -175,8 +189,7 @@ class CholeskyHead(_LearnedHead):
         super().__init__(in_features, out_features, hidden, floor, out_features**2)
 
     def _coefficients(self, raw: Tensor) -> Coefficients:
-        scales = _bounded_exp(raw[:, :: self.out_features + 1])
-        return None, None, self._factor(raw, scales)
+        return None, None, self._factor(raw, self._log_scales(raw))
 
 
 class SpatialVarianceHead(_LearnedHead):
@@ -194,7 +207,8 @@ class SpatialVarianceHead(_LearnedHead):
         floor: Σ never falls below ``diag(floor·s²)``. ``s`` is, per target, the smaller of its
             standard deviation and its root mean square residual, as seen by ``initialize``. With
             None it is 1e-6, and ``s`` sinks with the target's predicted deviation, so that Σ stays
-            factorisable and can still reach any noise that the targets' dtype resolves.
+            factorisable and can still reach any noise that the targets' dtype resolves. ``k3``
+            then also has a scale for each target, and ``k1`` and ``k2`` shrink with the least.
         start: The size at which each term starts: the median of ``Tr((L₀L₀ᵀ)⁻¹·term) / n``.
     """
 
@@ -233,9 +247,13 @@ class SpatialVarianceHead(_LearnedHead):
     def _coefficients(self, raw: Tensor) -> Coefficients:
         n = self.out_features
         matrix, weights = raw.split_with_sizes((n * n, 2), dim=1)
-        weights = _bounded_exp(weights)
+        logs = self._log_scales(matrix)
+        # The terms reach every target, so they shrink with the harmonic mean of the pivots'
+        # squares. Otherwise they come to stand in for one target's noise, and hold the others wide.
+        excess = (-2 * logs.diagonal(dim1=1, dim2=2)).logsumexp(1, keepdim=True) - math.log(n)
+        weights = _bounded_exp(torch.addcmul(weights, excess, self.follows, value=-1))
         k1, k2 = (self.term_scale * weights).unbind(1)
-        return k1, k2, self._factor(matrix, _bounded_exp(matrix[:, :: n + 1]), weights)
+        return k1, k2, self._factor(matrix, logs, weights)
 
 
 def _bounded_exp(logs: Tensor) -> Tensor:
@@ -244,9 +262,9 @@ def _bounded_exp(logs: Tensor) -> Tensor:
 
 
 def _fixed_floor(floor_scale: Tensor) -> dict[str, Tensor]:
-    """The buffers that release 0.1.0 did not save. With these values its floor stays fixed."""
+    """The buffers that release 0.1.0 did not save. With these values its Σ is as it was."""
     zeros = floor_scale.new_zeros(2, len(floor_scale))
-    return {"least_scale": floor_scale.clone(), "term_floor": zeros}
+    return {"least_scale": floor_scale.clone(), "term_floor": zeros, "follows": zeros.new_zeros(())}
 
 
 def _floor_scales(target: Tensor, residual_scale: Tensor, floor: float) -> tuple[Tensor, Tensor]:

@@ -134,8 +134,10 @@ class _Job:
             lacking = usable[:, ~usable[rows].any(0)].any(1).nonzero().flatten()
             rows = torch.cat((rows, lacking[:_START_ROWS]))
             initialize(self.cache[rows], self.y[rows].masked_fill(~usable[rows], math.nan))
-        if isinstance(trainee.head, _LearnedHead) and trainee.head.last.bias.requires_grad:
-            self._settle(trainee, trainee.head, out)
+        if isinstance(trainee.head, _LearnedHead):
+            trainee.head.follows.zero_()  # The model is fixed, so the start has the right sizes.
+            if trainee.head.last.bias.requires_grad:
+                self._settle(trainee, trainee.head, out)
         return trainee.eval()
 
     def _settle(self, trainee: Trainee, head: _LearnedHead, out: Tensor) -> None:

@@ -101,6 +101,7 @@ def fit_covariance(layer: SpatialVariance, task: Task, kind: str, joint: bool) -
     varies = centre_and_spread(y[sample])[1] > 0
     head.floor_scale.clamp_(min=(_resolution(y[sample]) * varies).to(head.floor_scale.dtype))
     head.least_scale.copy_(head.floor_scale)  # The mean already fits, so the floor need not sink.
+    head.follows.zero_()
 
     def expand(rows: Tensor) -> Expansion:
         cached = fixed(rows)

@@ -25,6 +25,24 @@ def test_training_reaches_noise_far_below_an_untrained_models_error(head):
     assert_close(layer(x).stddev, torch.full((256, 2), 1e-4), rtol=0.2, atol=0)
 
 
+@pytest.mark.parametrize("head", [sv.SpatialVarianceHead, sv.CholeskyHead])
+def test_training_reaches_noises_that_differ_by_orders_of_magnitude(head):
+    torch.manual_seed(2)
+    x, model, slopes = torch.randn(4000, 3), nn.Linear(3, 3), torch.randn(3, 3)
+    noise = torch.tensor([1, 1e-2, 1e-4])
+    y = x @ slopes + noise * torch.randn(4000, 3)
+    layer = sv.SpatialVariance(model, 3, 3, head=head(3, 3)).initialize(x, y)
+    optimizer = torch.optim.Adam(layer.parameters(), betas=(0.9, 0.99), fused=True)
+    for step in range(1500):
+        optimizer.param_groups[0]["lr"] = 1e-2 * 0.997**step
+        optimizer.zero_grad()
+        rows = torch.randint(4000, (128,))
+        dist = layer(x[rows])
+        sv.faithful_loss(dist.mean, dist, y[rows]).backward()
+        optimizer.step()
+    assert_close(layer(x).variance.mean(0).sqrt(), noise, rtol=0.3, atol=0)
+
+
 def test_a_floor_that_is_given_stays_and_the_default_keeps_duplicates_factorisable():
     x = torch.randn(50, 2)
     y = torch.randn(50, 1).expand(50, 2)
