@@ -67,6 +67,9 @@ class Trainee(nn.Module):
     def __init__(self, head: nn.Module, tail: nn.Parameter | None) -> None:
         super().__init__()
         self.head, self.tail = copy.deepcopy(head), copy.deepcopy(tail)
+        # Adam's moments underflow in half precision. A head of one's own may need its dtype.
+        for parameter in self.parameters(recurse=isinstance(head, _LearnedHead)):
+            parameter.data = parameter.data.to(torch.promote_types(parameter.dtype, torch.float32))
 
 
 def check_trains_alone(head: nn.Module, tail: Tensor | None, models: dict[str, object]) -> None:

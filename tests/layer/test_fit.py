@@ -55,7 +55,7 @@ def test_mistyped_targets_leave_the_other_rows_their_size(rows, mistyped):
     y[mistyped, 0] = 1e6
     layer = sv.SpatialVariance(torch.zeros_like, 2, 2, head=sv.CholeskyHead(2, 2))
     deviation = layer.fit(x, y, **QUICK)(x).stddev
-    assert ((0.6 < deviation) & (deviation < 2)).all()
+    assert ((deviation > 0.6) & (deviation < 2)).all()
 
 
 def test_fit_is_not_fooled_by_rows_that_repeat():
@@ -69,6 +69,14 @@ def test_fit_is_not_fooled_by_rows_that_repeat():
         assert 0.6 < size(layer(x[60:]), y[60:, :2]) < 1.5
     layer.fit(x[groups], y[groups, :2], **options)
     assert size(layer(x[60:]), y[60:, :2]) > 2
+
+
+def test_a_layer_in_half_precision_fits():
+    model = network()
+    x, y = measure(model, 100)
+    layer = sv.SpatialVariance(model, 2, 3, family="student").half()
+    assert 0.7 < size(layer.fit(x.half(), y, **QUICK)(x.half()), y) < 1.3
+    assert layer.head.last.weight.dtype == layer.tail.dtype == torch.float16
 
 
 def test_folds_hold_whole_groups_or_blocks():
