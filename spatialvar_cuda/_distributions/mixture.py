@@ -33,7 +33,8 @@ class Mixture(Predictive):
         components: ``K`` distributions of one shape. A ``Mixture`` among them brings its own
             components. Or one ``Gaussian`` or ``StudentT`` with a mean of shape ``(B, K, n)``,
             which is not copied. The first gives ``extras``, ``backend`` and ``validate_args``.
-        weights: ``(K,)`` or ``(B, K)``, not negative. They are divided by their sum.
+        weights: ``(K,)`` or ``(B, K)``, or a list with a tensor for each component, such as
+            ``[p, 1 - p]``. They are not negative, and are divided by their sum.
 
     Attributes:
         components: All of them as one distribution, with a mean of shape ``(B, K, n)``.
@@ -70,7 +71,11 @@ class Mixture(Predictive):
         return dist
 
     def _read_weights(self, weights: Any, count: int) -> Tensor:
-        if isinstance(weights, list | tuple | np.ndarray):
+        if isinstance(weights, list | tuple) and any(isinstance(w, Tensor) for w in weights):
+            wide: Any = {"dtype": torch.float64, "device": self._like.device}
+            each = torch.broadcast_tensors(*[torch.as_tensor(w, **wide) for w in weights])
+            weights = torch.stack(each, -1)
+        elif isinstance(weights, list | tuple | np.ndarray):
             weights = torch.tensor(weights, dtype=torch.float64, device=self._like.device)
         elif isinstance(weights, Tensor) and not weights.is_complex():
             weights = weights.double()

@@ -383,3 +383,12 @@ def test_unchecked_bad_input_spoils_its_own_row_alone(spoiled):
     errors = sv.cmae(dist.mean, dist, y, reduction="none")
     for out in (dist.log_prob(y), errors, dist.variance, dist.quantile(0.2)):
         assert out[1].isnan().all() and out[[0, 2]].isfinite().all()
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_a_list_of_weights_keeps_their_gradients(shape):
+    p = torch.full(shape, 0.25, requires_grad=True)
+    parts = [sv.Gaussian(torch.full((3, 1), centre), torch.eye(1)) for centre in (2.0, 0.0)]
+    mean = sv.Mixture(parts, [p, 1 - p]).mean
+    assert torch.allclose(mean, torch.tensor(0.5))
+    assert torch.autograd.grad(mean.sum(), p)[0].sum().item() == pytest.approx(6)
