@@ -40,7 +40,8 @@ def read_groups(groups: Any, count: int) -> Tensor | None:
     """Labels of any sortable kind as integers ``(count,)`` on the CPU."""
     if groups is None:
         return None
-    labels = np.asarray(groups.tolist() if isinstance(groups, Tensor) else groups)
+    # As objects, since NumPy would turn a NaN among strings into the label "nan".
+    labels = np.asarray(groups.tolist() if isinstance(groups, Tensor) else groups, dtype=object)
     if labels.shape != (count,):
         raise ValueError(
             f"groups must have one label for each row, shape {(count,)}, got {labels.shape}."

@@ -209,6 +209,7 @@ X, Y = torch.arange(40.0).reshape(20, 2), torch.ones(20, 3)
         (lambda f: f.fit(X, Y, groups=[0] * 20), ValueError, "at least 2 groups"),
         (lambda f: f.fit(X, Y, groups=[0, 1]), ValueError, "one label for each row"),
         (lambda f: f.fit(X, Y, groups=X[:, 0] / X[:, 0]), ValueError, "NaN in row 0"),
+        (lambda f: f.fit(X, Y, groups=["a", math.nan] * 10), ValueError, "NaN in row 1"),
         (lambda f: f.fit(X, Y, patience=0), ValueError, "patience must be an integer, 1 or more"),
         (lambda f: f.fit(X, Y, cache_limit=100), ValueError, "cache_limit must hold 10 rows"),
         (lambda f: f.requires_grad_(False).fit(X, Y), ValueError, "nothing to fit"),
