@@ -16,6 +16,7 @@ _THREADS, _ROWS_AT_ONCE, _TENSORS_AT_ONCE = 256, 4, 150
 _STAGE_ROWS, _STAGE_COLUMNS, _STAGE_BYTES = 128, 32, 128
 
 # Microseconds that a team takes for each unit of work: with a resident tile, and stepwise.
+# They are reasoned from instruction counts and latencies. No GPU has timed them.
 _MICROSECONDS = {
     "step": (0.3, 2.5),
     "box": (0.5, 0.8),
