@@ -27,7 +27,7 @@ from .sizing import Distances, optimism, pool, right_size
 
 Predict = Callable[[nn.Module, Tensor | None, Expansion, Tensor | None], Gaussian | StudentT]
 
-_START_ROWS = 8192
+START_ROWS = 8192
 # Further folds are not trained once this many rows validate.
 _VALIDATION_ROWS = 16384
 _NUMBERS_AT_ONCE = 2**20
@@ -132,10 +132,10 @@ class _Job:
             seen = ~self.y.isnan()
             usable = seen & (~out[:, None] | ~(seen & ~out[:, None]).any(0))
             rows = usable.any(1).nonzero().flatten()
-            rows = rows[spread_rows(len(rows), _START_ROWS).to(rows.device)]
+            rows = rows[spread_rows(len(rows), START_ROWS).to(rows.device)]
             # So must one that is too rare for the sample to have it.
             lacking = usable[:, ~usable[rows].any(0)].any(1).nonzero().flatten()
-            rows = torch.cat((rows, lacking[:_START_ROWS]))
+            rows = torch.cat((rows, lacking[:START_ROWS]))
             initialize(self.cache[rows], self.y[rows].masked_fill(~usable[rows], math.nan))
         if isinstance(trainee.head, _LearnedHead):
             trainee.head.follows.zero_()  # The model is fixed, so the start has the right sizes.

@@ -21,7 +21,7 @@ from .._heads.expansion import Expansion, concatenate
 from .._heads.learned import SpatialVarianceHead
 from ..kernels._gaussian.faults import refuse_infinite_targets, refuse_values
 from ..taylor import Options, in_eval_mode, taylor_terms
-from .fitting import Schedule, check_trains_alone, fit_head
+from .fitting import START_ROWS, Schedule, check_trains_alone, fit_head
 from .folds import assign_folds, read_groups, rows_within, spread_rows
 from .model import (
     Model,
@@ -38,7 +38,6 @@ Family = Literal["gaussian", "student"]
 _LEAST_DF = 3.0
 _FIRST_TAIL = math.log(8.0 - _LEAST_DF)
 _LARGEST_TAIL = 20.0
-_START_ROWS = 8192
 
 
 class SpatialVariance(WideBuffers, PreparesLoading):
@@ -224,7 +223,7 @@ class SpatialVariance(WideBuffers, PreparesLoading):
         y: Tensor,
         *context: Any,
         mask: Tensor | None = None,
-        max_rows: int = _START_ROWS,
+        max_rows: int = START_ROWS,
         batch_size: int = 1024,
     ) -> "SpatialVariance":
         """Restart the head from the model's residual covariance on ``(x, y)``, in their units.
@@ -360,7 +359,7 @@ class SpatialVariance(WideBuffers, PreparesLoading):
     ) -> Expansion:
         """``precompute`` at ``rows``, in the units of these inputs, with no copy of ``x``."""
         if self.input_variance is not None:
-            sample = rows[spread_rows(len(rows), _START_ROWS)]
+            sample = rows[spread_rows(len(rows), START_ROWS)]
             self._measure_inputs(x, context, sample.split(batch_size))
         return self._precompute(x, context, noise, rows.split(batch_size), progress)
 

@@ -27,7 +27,7 @@ _MICROSECONDS = {
     "round": (0.15, 0.5),
     "term": (0.01, 0.03),
 }
-_ARITHMETIC = {"tile": 8, "function": 8, "term": 8}  # slowness of float64 that these would hide
+_HIDDEN_SLOWNESS = 8  # Float64 this much slower than float32 still hides behind the loads.
 _PAIRED = 1.5  # the speed of a multiprocessor with two teams, against one
 _CALL_SECONDS = 1.5e-5
 _LAUNCH_SECONDS = 3.5e-6  # of the host, which runs ahead of the GPU
@@ -66,9 +66,10 @@ def gpu_schedules(
     steps: StepList, batch: int, card: Card, memory_limit: float = math.inf
 ) -> Iterator[GpuSchedule]:
     """Each resident tile that the card can hold, and the largest stepwise one within the limit."""
+    operands = len(steps.table.shapes)
 
     def size(kind: str, samples: int) -> int:
-        sizes = steps.table.operands, samples, steps.dtype.itemsize
+        sizes = operands, samples, steps.dtype.itemsize
         return _native.launch(f"fused_{kind}_bytes", CPU, steps.address, *sizes)
 
     for samples in _RESIDENT_SAMPLES:
@@ -92,7 +93,7 @@ def gpu_schedules(
         count * max(1, boxes / at_once) * price[1]
         for count, boxes, price in _priced(steps, samples, card)
     )
-    launches = tiles * len(steps.steps) + ceil_div(steps.table.operands, _TENSORS_AT_ONCE)
+    launches = tiles * len(steps.steps) + ceil_div(operands, _TENSORS_AT_ONCE)
     seconds = _CALL_SECONDS + _HANDICAP * max(1e-6 * work * tiles, _LAUNCH_SECONDS * launches)
     if (workspace := size("stepwise", samples)) > _INDEXABLE_BYTES:
         seconds = math.inf
@@ -103,8 +104,8 @@ def _priced(
     steps: StepList, samples: int, card: Card
 ) -> Iterator[tuple[float, float, tuple[float, float]]]:
     for kind, count, boxes in _work(steps, samples):
-        if kind in _ARITHMETIC and (kind == "term" or steps.dtype.itemsize == 8):
-            count *= max(1, card.float64 / _ARITHMETIC[kind])
+        if kind == "term" or (kind in ("tile", "function") and steps.dtype.itemsize == 8):
+            count *= max(1, card.float64 / _HIDDEN_SLOWNESS)
         yield count, boxes, _MICROSECONDS[kind]
 
 

@@ -28,7 +28,6 @@ class TensorTable:
 
     def __init__(self, network: Network) -> None:
         self._inputs, self.shapes, self._dtype = network.input.size, network.shapes, network.dtype
-        self.operands = len(self.shapes)
         self._last: dict[torch.device, tuple[list[Any], array[int]]] = {}  # places and entries
 
     def fill(
